@@ -107,6 +107,7 @@ bench: install ## Measure the figures in docs/reference/benchmarks.md; the first
 	$(BIN)/python -m benchmarks.versus_slurm
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.start_latency
+	$(BIN)/python -m benchmarks.environment
 	$(BIN)/python -m benchmarks.isolation
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.save_stall

@@ -21,6 +21,7 @@ def start_ms(client, nodes, **spec):
     before_ns = time.time_ns()
     job = client.submit({"command": "date +%s%N", "nodes": nodes, **spec})
     lines = "".join(client.logs(job.id, follow=True)).splitlines()
+    lines = [line for line in lines if "[gardu]" not in line]
     return (max(int(line.split()[-1]) for line in lines) - before_ns) / 1e6
 
 

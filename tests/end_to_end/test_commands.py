@@ -72,7 +72,8 @@ def test_gardus_variables_are_expanded_in_env_and_in_a_list(client):
     job, log = run(client, command, env=env, secrets=["KEY"])
     seen, arguments = json.loads(log)
     assert arguments == [seen["OUT"], "$OUT $KEY"]
-    assert (seen["PATH"][-7:], seen["PYTHONPATH"], seen["KEY"]) == ("/bin:/x", "/y", "EMOH$a")
+    assert (seen["PATH"][-7:], seen["KEY"]) == ("/bin:/x", "EMOH$a")
+    assert seen["PYTHONPATH"].split(":")[1:] == ["/y"]  # After the folder that pip installs in.
     assert [output.path for output in client.outputs(job.id)] == ["model"]
 
 

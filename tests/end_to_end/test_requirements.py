@@ -1,27 +1,14 @@
 """The real pip, on wheels that go with the code."""
 
-import hashlib
 import sys
-import zipfile
 
 import pytest
 
 from tests.support.jobs import run
 from tests.support.processes import program
 from tests.support.stacks import Embedded
+from tests.support.wheels import EDITABLE_BACKEND, wheel
 
-EDITABLE_BACKEND = """
-import os, zipfile
-def build_editable(folder, *_, **__):
-    open("src/built.py", "w").write("WORD = 'built'")
-    with zipfile.ZipFile(f"{folder}/mine-1-py3-none-any.whl", "w") as wheel:
-        add = wheel.writestr
-        add("mine.pth", os.path.abspath("src"))
-        add("mine-1.dist-info/METADATA", "Metadata-Version: 2.1\\nName: mine\\nVersion: 1")
-        add("mine-1.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true")
-        add("mine-1.dist-info/RECORD", "")
-    return "mine-1-py3-none-any.whl"
-"""
 VERSIONS = "python -c 'import salam, sapa; print(salam.VERSION, sapa.VERSION)'"
 
 
@@ -31,21 +18,6 @@ def client(tmp_path_factory):
     with Embedded(tmp_path_factory.mktemp("pip"), nodes=1, runtime=runtime) as stack:
         yield stack.customer()
         stack.assert_sound()
-
-
-def wheel(folder, name, version):
-    """Return its hash."""
-    folder.mkdir(parents=True, exist_ok=True)
-    file = folder / f"{name}-{version}-py3-none-any.whl"
-    with zipfile.ZipFile(file, "w") as made:
-        made.writestr(f"{name}.py", f"VERSION = {version}")
-        info = f"{name}-{version}.dist-info"
-        made.writestr(
-            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}"
-        )
-        made.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
-        made.writestr(f"{info}/RECORD", "")
-    return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
 def run_with(client, folder, files, command, requirements, **spec):

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from gardu.protocol.agent import Assignment, Protection
+from gardu.protocol.agent import Assignment, Protection, Software
 from gardu_agent.command import RuntimeCommand, error_of
 from gardu_agent.errors import Abandoned
 from gardu_agent.limits import failures
@@ -17,7 +17,7 @@ from gardu_agent.network import addresses, ports
 from gardu_agent.network.attempt_network import AttemptNetwork
 from gardu_agent.network.job_ports import JobPorts
 from gardu_agent.node import Node
-from gardu_agent.runtimes.base import CommandSpec, Mount, NetworkMode
+from gardu_agent.runtimes.base import CommandSpec, Mount, NetworkMode, layers_in
 from gardu_agent.storage import file_tree
 from gardu_agent.storage.workspace import INSIDE, Workspace
 from gardu_agent.supervisor.client import Options, SupervisorClient, masks_of
@@ -57,6 +57,8 @@ class AttemptContext:
         self.image: str | None = None
         self.mounts: dict[str, Mount] = {}
         self.variables: dict[str, str] = {}  # The job's `env` cannot replace them.
+        self.software: Software | None = None  # If it has a `python` or `requirements`.
+        self.pinned_packages: dict[str, str] | None = None  # The versions that pip has chosen.
 
     def note(self, text: str) -> None:
         """Add a line to the job's log, while no command is writing to it."""
@@ -133,12 +135,10 @@ class AttemptContext:
     ) -> SetupResult:
         """Run a command before the meter starts: isolated, time-limited and with no GPU."""
         node, job, workspace = self.node, self.assignment, self.workspace
-        installed = None
         if mounts is None:
             mounts = dict(self.mounts)
             if not node.runtime.hides_gpus:  # So no program of the customer's may run yet.
                 mounts.pop("packages", None)
-            installed = mounts["packages"].target if "packages" in mounts else None
         spec = self.command_spec(node.setup_container_name(job.attempt_id), command, mounts)
         env = self.default_variables() | dict(env) | {"CUDA_VISIBLE_DEVICES": ""}
         file_tree.remove(workspace.setup)
@@ -151,7 +151,7 @@ class AttemptContext:
             await setup.create(job)
             await setup.confine(job, self.stopping)
             supervisor.keep_alive()  # Its time counts from here.
-            setup.start(node.runtime.launch(spec, env, installed))
+            setup.start(node.runtime.launch(spec, env, layers_in(mounts)))
             ending = asyncio.create_task(supervisor.ended())
             while not ending.done():
                 await asyncio.wait([ending], timeout=0.1)

@@ -174,7 +174,7 @@ class Settings(BaseSettings):
     """The time allowed to launch a job, and again to fetch its code, image, packages and a recipe's
     model. Volumes and checkpoints add 40 seconds for each GB."""
     install_timeout_seconds: _Period = 900
-    """The time allowed to pull an image, and again to install `requirements`."""
+    """The time allowed to pull an image, again to install `requirements`, and again for `setup`."""
     sweep_seconds: _Period = 300
     """How often Gardu looks for, and ends, its machines that the database does not know."""
     telemetry_seconds: float = Field(15, ge=0.1, le=300)

@@ -83,6 +83,10 @@ class Job(Table):
     is_restarting: Mapped[bool] = mapped_column(default=False)
     suspect_node_ids: Mapped[list[str]] = mapped_column(JSON, default=list)
 
+    # As in an agent's report. The first is its latest attempt's, and the second never changes.
+    software: Mapped[Json | None] = mapped_column(deferred=True)
+    pinned_packages: Mapped[Json | None] = mapped_column(deferred=True)
+
     @cached_property
     def workload(self) -> workloads.Workload:
         return workloads.load(self.stored_spec, self.service)

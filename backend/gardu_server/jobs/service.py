@@ -6,6 +6,7 @@ from sqlalchemy import func, select
 
 from gardu import models as answers
 from gardu.messages import Message
+from gardu.protocol.agent import Software
 from gardu.spec.job import JobSpec
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.paging import PageRequest, Rows, paginate
@@ -82,6 +83,16 @@ def metrics(tx: Tx, caller: Caller, job_id: str) -> list[answers.Metric]:
 
 def curve(tx: Tx, caller: Caller, job_id: str) -> list[answers.CurvePoint]:
     return curves.loss_and_speed(metrics(tx, caller, job_id))
+
+
+def software(tx: Tx, caller: Caller, job_id: str) -> answers.Software:
+    reported = Software.model_validate(find(tx, caller, job_id).software or {})
+    return answers.Software(
+        python=reported.python,
+        image=reported.image,
+        packages=dict(sorted((reported.inherited | reported.installed).items())),
+        installed=sorted(reported.installed),
+    )
 
 
 def list_undelivered(tx: Tx, caller: Caller, job_id: str, paging: PageRequest) -> Rows[Undelivered]:

@@ -33,6 +33,8 @@ BLANKED: dict[str, dict[str, Any]] = {
     "jobs": {
         "spec": JobSpec(command=ERASED, gpu_type=ERASED).model_dump(exclude={"sweep"}),
         "service": None,
+        "software": None,
+        "pinned_packages": None,
         "reason_message": None,
     },
     "attempts": {"reason_message": None},

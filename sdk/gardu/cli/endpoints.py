@@ -112,7 +112,7 @@ def _read(model: str, flags: dict[str, object]) -> "tuple[EndpointSpec, Path | N
         spec = load_endpoint(model, **flags)
         sources = [spec.model or "", *spec.adapters.values()]
         has_code = spec.command or spec.code or any(text.startswith("./") for text in sources)
-        has_code = has_code or uses_code(spec.requirements)
+        has_code = has_code or spec.setup or uses_code(spec.requirements)
         return spec, Path(model).parent if has_code else None
     folder = Path(model).expanduser()
     is_folder = model.startswith((".", "/", "~"))

@@ -16,9 +16,11 @@ from gardu.cli.common import Limit, connect, is_id, resolve_job
 from gardu.cli.output import AsJson, print_json, progress_bars, show, show_list
 from gardu.client.customer import Client
 from gardu.errors import GarduError, InputError
-from gardu.models import FINAL_STATES, Job, Sweep
+from gardu.models import FINAL_STATES, Job, Software, Sweep
 from gardu.money import format_idr
 from gardu.terminal import local_time, plain, print_rows, tell
+
+_MOST_PACKAGES_SHOWN = 6
 
 app = typer.Typer()
 JobId = Annotated[str, Argument(metavar="JOB", help="The job's name, its id, or the id's start.")]
@@ -69,9 +71,18 @@ def _shape(job: Job) -> str:
 
 
 @app.command("show")
-def show_job(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
+def show_job(
+    job_id: JobOrSweepId,
+    packages: Annotated[
+        bool, Option("--packages", help="List only the versions that the job ran with.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Show a job, its charge and what has happened to it; or a sweep and its jobs."""
     client = connect()
+    if packages:
+        _show_packages(client.software(resolve_job(client, job_id)), as_json)
+        return
     if is_id(job_id, "sweep"):
         _show_sweep(client, client.sweep(job_id), as_json)
         return
@@ -96,6 +107,7 @@ def show_job(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
         ("Schedule", job.schedule_id),
         ("Exit code", job.exit_code),
         ("GPUs", _shape(job)),
+        ("Software", _software(client.software(job.id))),
         ("Progress", views.describe_progress(job)),
         ("Saved", views.describe_delivery(job)),
         ("Goodput", _goodput(job) if job.billed_seconds else None),
@@ -117,6 +129,23 @@ def show_job(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
         (local_time(event.at), event.state, event.reason.message.partition("\n")[0])
         for event in client.events(job.id)
     )
+
+
+def _software(software: Software) -> str | None:
+    names = sorted({"torch", *software.installed} & software.packages.keys())
+    parts = [f"Python {software.python}"] if software.python else []
+    parts += [f"{name} {software.packages[name]}" for name in names[:_MOST_PACKAGES_SHOWN]]
+    if len(names) > _MOST_PACKAGES_SHOWN:
+        parts.append("and more (see --packages)")
+    return ", ".join(parts) or None
+
+
+def _show_packages(software: Software, as_json: bool) -> None:
+    if as_json:
+        print_json(software)
+        return
+    for name, version in software.packages.items():
+        print(f"{name}=={version}")
 
 
 def _show_sweep(client: Client, sweep: Sweep, as_json: bool) -> None:

@@ -121,6 +121,10 @@ class Client:
         """Oldest first."""
         return self._http.items(models.JobEvent, path("/v1/jobs/{}/events", job_id))
 
+    def software(self, job_id: str) -> models.Software:
+        """The versions that it ran with."""
+        return self._http.get(models.Software, path("/v1/jobs/{}/software", job_id))
+
     def wait(self, job_id: str, *, timeout_seconds: float | None = None) -> models.Job:
         """Return the job once it has ended, with its final bill, or raise `TimeoutError`."""
         began = time.monotonic()

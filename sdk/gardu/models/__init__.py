@@ -86,6 +86,7 @@ from gardu.models._jobs import (
     Recipe as Recipe,
     Sample as Sample,
     Secret as Secret,
+    Software as Software,
     Sweep as Sweep,
     Undelivered as Undelivered,
 )

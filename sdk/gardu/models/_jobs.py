@@ -104,6 +104,8 @@ class Job(Answer):
     image: str | None
     registry_secret: str | None
     requirements: list[str]
+    python: str | None = None
+    setup: str | None = None
     secrets: list[str]
     state: JobState
     reason: Reason | None
@@ -131,6 +133,15 @@ class Job(Answer):
     member_id: str
     created_at: datetime
     finished_at: datetime | None
+
+
+class Software(Answer):
+    """What a job ran with, on its first node."""
+
+    python: str | None = Field(description="Null for an image, if the spec installs nothing in it.")
+    image: str | None = Field(description="The image's id.")
+    packages: dict[str, str] = Field(description="Each one's version, by its name.")
+    installed: list[str] = Field(description="Those that the node or the image did not have.")
 
 
 class Sweep(Answer):

@@ -36,6 +36,7 @@ FETCH_SECONDS = 30  # For a node to begin sending its undelivered files.
 MOST_OWNER_IDS = 5000
 MOST_MOUNT_TASKS = 100
 MOST_CONFLICTS = 20  # Named in one message.
+MOST_PACKAGES = 5000
 MOST_BYTES = 10**15
 BAD_INPUT_EXIT_CODE = 65  # Of a recipe, whose last lines then say what is wrong.
 REFUSAL_FILE = "refusal.json"  # In HOME. The same, as a message that can be translated.
@@ -45,6 +46,9 @@ _Offset = Annotated[int, Field(ge=0, le=MOST_BYTES)]
 _Path = Annotated[Text, Field(max_length=1200)]
 _Figure = Annotated[float, Field(ge=0, le=10**12)]
 _Fraction = Annotated[float, Field(ge=0, le=1)]
+Version = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.!+]{1,100}$")]
+_Package = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,100}$")]
+Versions = Annotated[dict[_Package, Version], Field(max_length=MOST_PACKAGES)]
 
 
 class Phase(IntEnum):
@@ -172,6 +176,15 @@ class DeliveryProgress(BaseModel):
     done_bytes: _Offset = 0
 
 
+class Software(BaseModel):
+    """What a job runs with. Nothing is known of an image in which nothing has been installed."""
+
+    python: Version | None = None
+    image: Note | None = None  # Its id.
+    inherited: Versions = {}  # The node's or the image's own.
+    installed: Versions = {}  # For the job, or by it.
+
+
 class AttemptReport(BaseModel):
     attempt_id: Name
     phase: Phase
@@ -197,6 +210,8 @@ class AttemptReport(BaseModel):
     log_bytes: _Offset = 0
     progress: dict[str, Any] | None = None
     curve: list[CurvePoint] = Field([], max_length=MOST_POINTS)  # From the agents of 0.1.0.
+    software: Software | None = None  # From node 0, once on each connection and when it changes.
+    pinned_packages: Versions | None = None  # What pip chose here, until the job has its own.
 
     @field_validator("progress")
     @classmethod
@@ -395,6 +410,10 @@ class Assignment(BaseModel):
     image: str | None
     pool_image: str | None
     requirements: list[str]
+    python: str | None = None
+    setup: str | None = None
+    # The versions that pip chose on the job's first node. The others and later attempts get them.
+    pinned_packages: dict[str, str] | None = None
     install_timeout_seconds: int
     code_id: str | None
     volumes: list[Attached]

@@ -72,6 +72,7 @@ PLATFORM_VARIABLES = frozenset(
         "GARDU_PROGRESS_FILE",
         "GARDU_RECIPE",
         "GARDU_RESUME_DIR",
+        "GARDU_SETUP_DIR",
         "GARDU_SHARD_COUNT",
         "GARDU_SHARD_INDEX",
         "MASTER_ADDR",
@@ -106,6 +107,23 @@ def _output_glob(text: str) -> str:
     if "," in glob:
         raise ValueError(Message("spec.several_globs"))
     return sign + glob
+
+
+def _python_version(given: object) -> str:
+    text = re.sub(r"(?i)^python ?", "", str(given).strip())
+    if not re.fullmatch(r"3\.([89]|[1-9][0-9])(\.[0-9]{1,2})?", text):
+        raise ValueError(Message("spec.python_version"))  # To JSON, 3.10 is the number 3.1.
+    return text
+
+
+def _setup_lines(given: object) -> object:
+    if isinstance(given, list):
+        given = "\n".join(line.rstrip("\n") for line in _ARGV.validate_python(given))
+    if not isinstance(given, str):
+        return given
+    if found := re.search(r"\$\{?(GARDU_(VOLUME_\w+|OUTPUT_DIR|CHECKPOINT_DIR))\b", given):
+        raise ValueError(Message("spec.not_in_setup", variable=found[1][:80]))
+    return given if given.strip() else None
 
 
 def _keyword(value: object) -> object:
@@ -180,7 +198,15 @@ class CommonSpec(Input):
         None, description="The secret that holds USER:PASSWORD for the image's registry."
     )
     requirements: _Requirements = Field(
-        [], max_length=512, description="Packages for pip, or files in the code that list them."
+        [],
+        max_length=512,
+        description="Packages for pip, files in the code that list them, or a `uv.lock`.",
+    )
+    python: Annotated[str, BeforeValidator(_python_version)] | None = Field(
+        None, description="A version such as `3.12`. By default, the node's or the image's."
+    )
+    setup: Annotated[Argument | None, BeforeValidator(_setup_lines)] = Field(
+        None, description="Shell lines that run first, unbilled and with no GPU. They are cached."
     )
     secrets: Annotated[list[SecretName], BeforeValidator(comma_separated)] = Field(
         [], max_length=64, description="Secrets to set as variables of the same names."

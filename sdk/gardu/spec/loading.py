@@ -13,7 +13,7 @@ from gardu.errors import FieldError, InputError
 from gardu.files.text import decode_text
 from gardu.messages import Message, lines, message_of
 from gardu.spec import command as spec_command
-from gardu.spec import requirements, requirements_file
+from gardu.spec import requirements, requirements_file, uv_lock
 from gardu.spec.endpoint import EndpointSpec
 from gardu.spec.fields import Input, assignments, comma_separated, explain
 from gardu.spec.job import JobSpec
@@ -112,7 +112,8 @@ def _given(
         key: value if key in kept_as_typed and not isinstance(value, Null) else resolved(value)
         for key, value in (tree.root.items() if isinstance(tree.root, dict) else ())
     }
-    for key, read in ("command", _unfolded), ("env", assignments), ("labels", assignments):
+    readers = {"command": _unfolded, "setup": _unfolded, "env": assignments, "labels": assignments}
+    for key, read in readers.items():
         try:
             if key in given:
                 given[key] = read(given[key])
@@ -182,6 +183,12 @@ def _packages(entry: str, beside: Path, code_folder: Path) -> list[str]:
         if not code_folder.is_dir():  # It was uploaded earlier.
             return [entry]
         beside = code_folder
+    in_code = f"./{Path(os.path.relpath(beside / path, code_folder)).as_posix()}{extras}"
+    if uv_lock.is_named(entry, beside):
+        if not code_folder.is_dir():
+            return [entry]
+        uv_lock.take_from([in_code], code_folder)
+        return [in_code]
     for_pip = requirements_file.lines_for_pip(entry, beside, is_confined=False)
     reading = requirements_file.read(for_pip, beside, is_confined=False)
     packages = [line.text for line in reading.lines]
@@ -192,11 +199,9 @@ def _packages(entry: str, beside: Path, code_folder: Path) -> list[str]:
         return packages
     if not code_folder.is_dir():
         return [entry]
-    in_code = Path(os.path.relpath(beside / path, code_folder)).as_posix()
-    entry = f"./{in_code}{extras}"
-    for_pip = requirements_file.lines_for_pip(entry, code_folder, is_confined=True)
+    for_pip = requirements_file.lines_for_pip(in_code, code_folder, is_confined=True)
     requirements_file.read(for_pip, code_folder, is_confined=True)
-    return [entry]
+    return [in_code]
 
 
 def _build(model: type[_Spec], given: Mapping[str, object], source: Tree | None) -> _Spec:

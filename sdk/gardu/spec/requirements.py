@@ -13,7 +13,8 @@ NAME = r"[A-Za-z0-9][A-Za-z0-9._-]*"
 _PIP_SUFFIXES = (".txt", ".in", ".pip", ".lock")
 _OTHER_SUFFIXES = (".toml", ".yml", ".yaml", ".cfg", ".ini", ".json", ".conf", ".sh")
 _PROJECT_FILES = ("setup.py", "setup.cfg")
-_LOCK_FILES = ("uv.lock", "poetry.lock", "pdm.lock", "pixi.lock", "pipfile.lock", "pipfile")
+UV_LOCK = "uv.lock"
+_LOCK_FILES = ("poetry.lock", "pdm.lock", "pixi.lock", "pipfile.lock", "pipfile")
 _NAMED_LIKE_FILES = ("ruamel.yaml",)
 _PATH = re.compile(r"(?P<path>[^-\s:@;<>=#\[][^:@;<>=#\[]*+)(?P<extras>\[[\w\s,.-]*\])?")
 _WORD = re.compile(rf"[\w./\\-]+(\[[\w,.-]*\])?([<>=!~]=?=?[\w.*+!,<>=~-]+)?|{NAME}://\S+")
@@ -102,7 +103,7 @@ def as_option(line: str) -> str:
 
 
 def require_readable(lines: Sequence[str], *, has_code: bool = True) -> None:
-    """Refuse what pip cannot read, before it could ask an index for a package of that name."""
+    """Refuse what neither pip nor uv reads, before pip could ask an index for that name."""
     for line in lines:
         if re.match(r"(python3? +-m +)?(pip3?|conda) +install\b", line):
             raise InputError(Message("spec.requirement_is_command", line=line[:60]))

@@ -89,7 +89,11 @@ def test_an_image_with_no_bash_keeps_its_own_paths_and_stops_at_a_failure(stack,
     env = {name: f"${name}:/x" for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")}
     command = "set -o pipefail\necho $PATH $LD_LIBRARY_PATH $PYTHONPATH\nfalse | cat\necho done"
     job, log = run(client, command, image=image, env=env)
-    assert log == "/own/bin:/usr/bin:/bin:/x /own/lib:/x /x\n", job.reason
+    assert log.split() == [
+        "/gardu/python/bin:/own/bin:/usr/bin:/bin:/x",
+        "/own/lib:/x",
+        "/gardu/python/lib/python/site-packages:/x",
+    ], job.reason
     assert "It failed at line 3: false | cat" in job.reason.message
     for command, words in ("[[ a ]] && echo a", "needs bash"), ("python a.py", "may have python3"):
         job, _ = run(client, command, image=image)

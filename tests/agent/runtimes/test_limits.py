@@ -168,7 +168,7 @@ def test_a_notebook_fails_by_its_memory_only_if_it_is_killed_itself(stack, tmp_p
         command = RuntimeCommand(runtime, spec, supervisor, options, network=None)
         await command.create(None)
         await command.confine(None, threading.Event())
-        command.start(runtime.launch(spec, {}, None))
+        command.start(runtime.launch(spec, {}, ()))
         await asyncio.to_thread(eventually, lambda: "memory limit" in supervisor.last_output())
         (spec.cwd / "noted").touch()
         return await supervisor.ended()

@@ -33,7 +33,8 @@ def test_what_would_be_misread_is_refused_at_submission(customer):
         "numpy, pyproject.toml": "so the job needs 'code'",
         "setup.py": "write '.' to install it",
         "conda/environment.yml": "is not a file that pip reads",
-        "uv.lock": "is not a file that pip reads",
+        "poetry.lock": "is not a file that pip reads",
+        "uv.lock": "so the job needs 'code'",
     }
     for typed, problem in refusals.items():
         answer = customer.http.post("/v1/jobs", json={"command": "x", "requirements": [typed]})

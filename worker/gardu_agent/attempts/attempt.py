@@ -9,7 +9,7 @@ from functools import partial
 
 import structlog
 
-from gardu.protocol.agent import Assignment, AttemptReport, Failure, GangNetwork, Phase
+from gardu.protocol.agent import Assignment, AttemptReport, Failure, GangNetwork, Phase, Software
 from gardu_agent import workloads
 from gardu_agent.access import gang
 from gardu_agent.access.streams import Streams
@@ -20,7 +20,7 @@ from gardu_agent.attempts.failures import diagnosis
 from gardu_agent.attempts.metrics import collector
 from gardu_agent.attempts.progress import ProgressFile
 from gardu_agent.attempts.saving import Saver
-from gardu_agent.attempts.software import packages
+from gardu_agent.attempts.software import cached_layer, versions
 from gardu_agent.attempts.step_rate import StepRate
 from gardu_agent.attempts.stopping import Stopper
 from gardu_agent.caches import keeping
@@ -61,6 +61,7 @@ class Attempt:
         self._has_checkpoints = self._is_running = self._is_linked = False
         self._failure: Failure | None = None
         self._master_port: int | None = None
+        self._software: Software | None = None
         self._updated = asyncio.Event()
         self._has_exited = threading.Event()
         # Take over whatever an earlier agent has started for this attempt.
@@ -162,7 +163,7 @@ class Attempt:
     async def _adopt(self) -> None:
         """The earlier agent may have died between creating the command and starting it."""
         supervisor, workspace = self._context.supervisor, self.workspace
-        packages.mark_as_used(workspace)  # Even if the server is away.
+        cached_layer.mark_as_used(workspace)  # Even if the server is away.
         if workspace.assignment_file.exists():
             supervisor.release()
         else:
@@ -219,6 +220,7 @@ class Attempt:
             elapsed_ms = self._elapsed_ms()
             if elapsed_ms is not None:
                 if self.phase < Phase.RUNNING:
+                    self._record_software()
                     self._enter(Phase.RUNNING)
                 self._progress.refresh(elapsed_ms)
                 self._step_rate.note(self._progress.latest, elapsed_ms)
@@ -241,6 +243,7 @@ class Attempt:
         if not (self._has_checkpoints or self.assignment.stores_checkpoints):
             self._has_checkpoints = await asyncio.to_thread(checkpoints.are_on_mount, context)
         self._progress.refresh(self._elapsed_ms() or 0)
+        self._record_software()
         failure = await ending.read_failure(context, self.workload, status, was_watched=was_watched)
         if failure and not failure.platform_fault:
             running = self.phase == Phase.RUNNING
@@ -248,6 +251,11 @@ class Attempt:
         if failure and failure.code == diagnosis.DISK_FULL.code and self.disk_is_full_of_others:
             failure = diagnosis.DISK_FULL_OF_OTHERS
         self._fail(failure)
+
+    def _record_software(self) -> None:
+        # An agent that has taken over knows no mounts, and leaves the record as it is.
+        if self.assignment.node_rank == 0 and self._context.mounts:
+            self._software = versions.of_attempt(self._context)
 
     def _release(self) -> None:
         """The meter stops here, and the next attempt may have the GPUs."""
@@ -295,8 +303,8 @@ class Attempt:
         self._context.assignment = assignment
         self._context.supervisor.keep_alive()
         self._context.network.set_policy(assignment.outbound)
-        if assignment.requirements:
-            packages.mark_as_used(self.workspace)
+        if assignment.requirements or assignment.python or assignment.setup:
+            cached_layer.mark_as_used(self.workspace)
         self.workload.follow_assignment()
         self._link_if_needed()
         self._saver.follow()
@@ -325,6 +333,7 @@ class Attempt:
 
     def report(self) -> AttemptReport:
         status, has_ended = self._status, self.phase >= Phase.EXITED
+        needs_pins = self.assignment.pinned_packages is None
         # Never negative, though after a reboot the clock has begun again.
         ended_ago_ns = max(0, time.monotonic_ns() - status.ended_ns) if status.ended_ns else 0
         return AttemptReport(
@@ -349,6 +358,8 @@ class Attempt:
             milestones=self._progress.milestones.model_copy(),
             failure=self._failure,
             progress=self._progress.latest,
+            software=self._software,
+            pinned_packages=self._context.pinned_packages if needs_pins else None,
         )
 
     def _elapsed_ms(self) -> int | None:

@@ -12,7 +12,7 @@ from gardu_agent.context import AttemptContext
 from gardu_agent.hardware import infiniband, nccl
 from gardu_agent.network import addresses
 from gardu_agent.node import Node, interface_of
-from gardu_agent.runtimes.base import CommandSpec, NetworkMode
+from gardu_agent.runtimes.base import CommandSpec, NetworkMode, layers_in
 from gardu_agent.workloads import gang_tools, slurm
 from gardu_agent.workloads.base import Program
 from gardu_agent.workloads.shell import variables
@@ -35,8 +35,7 @@ def start(
         known |= {name: env[name] for name in known.keys() & env.keys()}
         spec = replace(spec, command=variables.expand_argv(spec.command, known | fixed))
     describe(context, members, defaults | env | fixed)
-    packages = context.mounts.get("packages")
-    launch = runtime.launch(spec, defaults | env | secrets | fixed, packages and packages.target)
+    launch = runtime.launch(spec, defaults | env | secrets | fixed, layers_in(context.mounts))
     # For the agent that takes over, if this one dies.
     saved = job.model_dump_json(exclude={"secrets", "registry_login"})
     context.workspace.assignment_file.write_text(saved)

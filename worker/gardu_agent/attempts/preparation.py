@@ -8,8 +8,7 @@ from gardu.messages import Message
 from gardu.protocol.agent import Protection
 from gardu_agent.attempts import earlier_jobs, staging
 from gardu_agent.attempts.metrics import collector
-from gardu_agent.attempts.software import torch_check
-from gardu_agent.attempts.software.packages import Packages
+from gardu_agent.attempts.software import providing, torch_check
 from gardu_agent.caches import lending
 from gardu_agent.command import RuntimeCommand
 from gardu_agent.context import AttemptContext
@@ -39,9 +38,9 @@ async def prepare(context: AttemptContext, workload: Workload) -> tuple[RuntimeC
     is_bare = not (job.code_id or job.volumes or has_earlier_files or node.runtime.is_isolated)
     if not is_bare:
         await asyncio.to_thread(_fetch, context)
-    if job.requirements:
-        packages = await asyncio.to_thread(Packages, context, has_engine=workload.brings_engine)
-        await packages.provide()
+    await providing.provide(context, has_engine=workload.brings_engine)
+    if has_earlier_files:  # Only now, so that `setup` finds the same folder in every attempt.
+        await asyncio.to_thread(_fetch_earlier_files, context)
     await torch_check.require_usable(context)
     context.variables |= rdma.partition_variables(job.rdma_pkey)
     await asyncio.to_thread(lending.lend_defaults, context, with_downloads=workload.downloads)
@@ -121,7 +120,10 @@ def _fetch(context: AttemptContext) -> None:
         earlier_jobs.stage(context)
     if runtime.job_user:
         context.workspace.hand_over(runtime.job_user)
+    context.image = runtime.fetch_image(job, context.workspace.control, context.stopping)
+
+
+def _fetch_earlier_files(context: AttemptContext) -> None:
     with scratch.writing_to(context.workspace.disk):
         staging.stage_earlier_files(context)
-    collector.pass_over_earlier_files(context.workspace, job.outputs)
-    context.image = runtime.fetch_image(job, context.workspace.control, context.stopping)
+    collector.pass_over_earlier_files(context.workspace, context.assignment.outputs)

@@ -123,9 +123,8 @@ def _software(context: AttemptContext) -> str:
     """What was compiled suits only the same programs and the same kind of machine."""
     node, packages = context.node, context.workspace.packages_link
     python = context.image or (sys.prefix, sys.version)
-    installed = (
-        packages.readlink().name if packages.is_symlink() else context.assignment.requirements
-    )
+    key = packages.readlink().name.partition("-")[0] if packages.is_symlink() else None
+    installed = key or context.assignment.requirements, context.software, context.assignment.setup
     place = platform.machine(), _cpu_features(), node.inventory.gpu_type, node.runtime.has_own_files
     return repr((python, installed, place))
 

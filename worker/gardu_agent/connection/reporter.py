@@ -14,6 +14,7 @@ from gardu.protocol.agent import (
     Metrics,
     Phase,
     Report,
+    Software,
     Telemetry,
 )
 from gardu_agent.attempts.attempt import Attempt
@@ -31,7 +32,8 @@ _POINTS_A_HEARTBEAT, _LEAST_HEARTBEATS_APART = 256, 2
 def _urgent_part(report: AttemptReport) -> object:
     """A change in these is sent at once, without waiting for a heartbeat."""
     saved = report.milestones.snapshot_ms, report.has_checkpoints
-    return report.phase, report.failure, saved, report.is_serving, report.has_joined_gang
+    joining = report.has_joined_gang, report.pinned_packages is not None
+    return report.phase, report.failure, saved, report.is_serving, joining
 
 
 _NOTHING_URGENT = _urgent_part(AttemptReport(attempt_id="none", phase=Phase.PREPARING))
@@ -46,6 +48,7 @@ class Reporter:
         self._log_offsets: dict[str, int] = {}
         self._sent: dict[str, object] = {}
         self._sent_metrics: dict[str, tuple[Metrics, float]] = {}  # And when the next are due.
+        self._sent_software: dict[str, Software] = {}
         self._heartbeat_at = 0.0
         self._sent_leaving = False
 
@@ -58,6 +61,8 @@ class Reporter:
         self._sent = {id_: sent for id_, sent in self._sent.items() if id_ in self._log_offsets}
         for attempt_id in self._sent_metrics.keys() - self._log_offsets.keys():
             del self._sent_metrics[attempt_id]
+        for attempt_id in self._sent_software.keys() - self._log_offsets.keys():
+            del self._sent_software[attempt_id]
 
     def seconds_to_heartbeat(self) -> float:
         return max(0, self._heartbeat_at - time.monotonic())
@@ -89,7 +94,7 @@ class Reporter:
             has_totals = report.phase >= Phase.RUNNING or report.outbound_bytes
             if is_new or (is_heartbeat and has_totals):
                 self._sent[attempt_id] = urgent
-                reports.append(report)
+                reports.append(self._without_known_software(report))
         # Before the reports: once an attempt is done, the server takes no more of its samples.
         ended = [report.attempt_id for report in reports if report.phase >= Phase.EXITED]
         if samples := self._monitor.take_samples(ended):
@@ -113,6 +118,14 @@ class Reporter:
         points = sum(len(curve.points) for curve in metrics.curves.values())
         seconds = heartbeat_seconds * max(_LEAST_HEARTBEATS_APART, points / _POINTS_A_HEARTBEAT)
         self._sent_metrics[metrics.attempt_id] = metrics, time.monotonic() + seconds
+
+    def _without_known_software(self, report: AttemptReport) -> AttemptReport:
+        """It would be most of every heartbeat."""
+        if report.software == self._sent_software.get(report.attempt_id):
+            report.software = None
+        elif report.software:
+            self._sent_software[report.attempt_id] = report.software
+        return report
 
     async def _send_log(self, attempt: Attempt, *, is_complete: bool) -> bool:
         attempt_id = attempt.id

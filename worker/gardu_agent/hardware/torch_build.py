@@ -1,6 +1,6 @@
-"""A program: `torch_build.py [FOLDER]` prints, as JSON, what this Python's torch was built for.
+"""A program: `torch_build.py [FOLDERS]` prints, as JSON, what this Python's torch was built for.
 
-FOLDER is searched first. It imports nothing that it finds, and runs on an image's older Python.
+FOLDERS are searched first. It imports nothing that it finds, and runs on an image's older Python.
 """
 
 import glob

@@ -22,7 +22,13 @@ _USABLE_FRACTION = 0.9  # The rest is for packages, logs and undelivered files.
 _LEAST_BYTES = 32 * 2**20
 _MOST_BYTES = 15 * 2**40  # The image is one file, and ext4 has none of 16 TiB.
 _DISK_FULL = "disk_full"
-_MAY_HIDE_A_FULL_DISK = (_DISK_FULL, "job_failed", "requirements_failed", "prepare_failed")
+_MAY_HIDE_A_FULL_DISK = (
+    _DISK_FULL,
+    "job_failed",
+    "requirements_failed",
+    "setup_failed",
+    "prepare_failed",
+)
 
 
 class ScratchDisks:

@@ -135,7 +135,7 @@ class Runtime:
         """The variables that a created command has from its image, or else from the node."""
         return host_environment()
 
-    def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
+    def launch(self, spec: CommandSpec, env: Mapping[str, str], layers: Sequence[Path]) -> Launch:
         raise NotImplementedError
 
     def module_argv(self, module: str, job: Assignment, gpus: Sequence[Gpu]) -> list[str]:
@@ -150,10 +150,10 @@ class Runtime:
         """Make sure that nothing of the command is left. Say if the runtime itself failed it."""
         return None
 
-    def _write_env(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> None:
+    def _write_env(self, spec: CommandSpec, env: Mapping[str, str], layers: Sequence[Path]) -> None:
         """In a file, since LD_PRELOAD and its like must not reach what starts the job."""
         lines = [f"export {name}={shlex.quote(value)}\n" for name, value in env.items()]
-        for name, folder in search_paths(packages, spec.shims).items():
+        for name, folder in search_paths(layers, spec.shims).items():
             lines.append(f'export {name}={shlex.quote(folder)}"${{{name}:+:${name}}}"\n')
         if isinstance(spec.command, list):  # A container was made before these were expanded.
             lines.append(f"set -- {shlex.join(spec.command)}\n")
@@ -170,7 +170,7 @@ def probe_launch(
         spec.start_fifo.write_text("\n")  # A plain file, so that it does not wait.
         spec.start_fifo.chmod(0o644)
         runtime.create(spec)
-        yield runtime.launch(spec, vendor.environment(gpus) if vendor else {}, None), spec.cwd
+        yield runtime.launch(spec, vendor.environment(gpus) if vendor else {}, ()), spec.cwd
 
 
 @contextmanager
@@ -198,12 +198,18 @@ def host_environment() -> dict[str, str]:
     return env | {"PATH": f"{Path(sys.executable).parent}:{SYSTEM_PATH}"}
 
 
-def search_paths(packages: Path | None, shims: Path | None = None) -> dict[str, str]:
+def layers_in(mounts: Mapping[str, Mount]) -> list[Path]:
+    """The virtual environments among a command's mounts, with the topmost first."""
+    return [mounts[name].target for name in ("python", "setup", "packages") if name in mounts]
+
+
+def search_paths(layers: Sequence[Path], shims: Path | None) -> dict[str, str]:
     """What goes in front of these variables. A bare `torchrun` finds packages only by the last."""
-    paths = {"PATH": f"{packages}/bin", "PYTHONPATH": f"{packages}/site"} if packages else {}
-    if shims:
-        paths["PATH"] = f"{shims}:{paths['PATH']}" if packages else str(shims)
-    return paths
+    paths = {
+        "PATH": [*([shims] if shims else []), *(layer / "bin" for layer in layers)],
+        "PYTHONPATH": [layer / "lib/python/site-packages" for layer in layers],
+    }
+    return {name: ":".join(map(str, folders)) for name, folders in paths.items() if folders}
 
 
 def as_user(user: tuple[int, int], devices: Sequence[str]) -> list[str]:

@@ -115,8 +115,8 @@ class ContainerRuntime(isolation.IsolatingRuntime):
     def inherited(self, spec: CommandSpec) -> dict[str, str]:
         return self._env_by_image[spec.image] if spec.image else super().inherited(spec)
 
-    def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
-        self._write_env(spec, ({} if spec.image else self.inherited(spec)) | dict(env), packages)
+    def launch(self, spec: CommandSpec, env: Mapping[str, str], layers: Sequence[Path]) -> Launch:
+        self._write_env(spec, ({} if spec.image else self.inherited(spec)) | dict(env), layers)
         return self.launch_init(spec)
 
     def launch_init(self, spec: CommandSpec) -> Launch:

@@ -55,8 +55,8 @@ class PodRuntime(Runtime):
             if not name.startswith(("GARDU_", "KUBERNETES_"))
         }
 
-    def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
-        self._write_env(spec, env, packages)
+    def launch(self, spec: CommandSpec, env: Mapping[str, str], layers: Sequence[Path]) -> Launch:
+        self._write_env(spec, env, layers)
         become = as_user(self.job_user or (0, 0), spec.gpu_files)
         enter = ["/bin/sh", "-c", '. "$0"; exec "$@"', str(spec.env_file)]
         return Launch([*become, *enter, *argv_of(spec.command)], self.inherited(spec))

@@ -1,7 +1,7 @@
 """Runs a job as the agent's own user, with no isolation. For trusted users only."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gardu_agent.runtimes.base import SYSTEM_PATH, CommandSpec, Runtime, search_paths
@@ -19,8 +19,8 @@ class ProcessRuntime(Runtime):
     name = "process"
     is_isolated = False
 
-    def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
+    def launch(self, spec: CommandSpec, env: Mapping[str, str], layers: Sequence[Path]) -> Launch:
         whole = self.inherited(spec) | dict(env)
-        for name, folder in search_paths(packages, spec.shims).items():
+        for name, folder in search_paths(layers, spec.shims).items():
             whole[name] = f"{folder}:{whole[name]}" if whole.get(name) else folder
         return Launch(argv_of(spec.command), whole)

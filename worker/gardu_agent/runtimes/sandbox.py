@@ -63,8 +63,8 @@ class SandboxRuntime(isolation.IsolatingRuntime):
     def charge_to(self, name: str, pid: int) -> None:
         sandbox_cgroups.add(self._cgroups.get(name, {}), pid)  # It may have just been cleaned.
 
-    def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
-        self._write_env(spec, self.inherited(spec) | dict(env), packages)
+    def launch(self, spec: CommandSpec, env: Mapping[str, str], layers: Sequence[Path]) -> Launch:
+        self._write_env(spec, self.inherited(spec) | dict(env), layers)
         return self.launch_init(spec)
 
     def launch_init(self, spec: CommandSpec) -> Launch:

@@ -1,8 +1,10 @@
 """The node's cache of installed packages: bounded, and apart for each organisation.
 
-Nodes may share it, so its files are the whole index. Beside each folder of packages lie:
+Nodes may share it, so its files are the whole index. A folder is named KEY-TIME, since a key
+is built again once it is old. Builders take turns at `KEY.lock`. Beside each folder lie:
 
 - `.lock`, which says `done` and the size once the folder is whole, and whose time is its last use,
+- `.json`, the agent's notes on what it was built from,
 - one `.use-ATTEMPT` for each attempt that is using it.
 """
 
@@ -104,6 +106,10 @@ def lease_of(record: Path, attempt_id: str) -> Path:
     return record.with_suffix(f".use-{attempt_id}")
 
 
+def notes_of(record: Path) -> Path:
+    return record.with_suffix(".json")
+
+
 def _evict(entries: list[_Entry], excess_bytes: int) -> int:
     """Return how much of the excess is left."""
     for entry in entries:
@@ -120,5 +126,8 @@ def _remove(record: Path) -> bool:
             lease.unlink()
         os.ftruncate(descriptor, 0)
         file_tree.remove(record.with_suffix(""))
+        notes_of(record).unlink(missing_ok=True)
+        if "-" in record.stem:  # It is of one build, so its name is never used again.
+            record.unlink()
         return True
     return False

@@ -40,6 +40,8 @@ class Workspace:
         # Of a set-up command's supervisor. An upgraded agent finds its predecessor's by this name.
         self.setup = self.control / "chore"
         self.packages_link = self.control / "packages"  # To their record in the cache.
+        self.setup_link = self.control / "setup"  # The same, for what its `setup` has made.
+        self.layer_links = self.packages_link, self.setup_link
         self.view_link = self.control / "view"  # To its folder in the cache.
         self.cache_leases = self.control / "caches"  # A link to its lease of each cached folder.
         self._tmp_link = self.control / "tmp"
@@ -93,7 +95,7 @@ class Workspace:
     def own_folders(self) -> list[Path]:
         """All that the job, or the installing of its packages, has written to."""
         folders = [self.root]
-        for link in filter(Path.is_symlink, (self._tmp_link, self.packages_link)):
+        for link in filter(Path.is_symlink, (self._tmp_link, *self.layer_links)):
             folders.append(link.readlink().with_suffix(""))
         return folders
 
@@ -101,8 +103,9 @@ class Workspace:
         self.assignment_file.unlink(missing_ok=True)  # So that no agent delivers what is half gone.
         if self.disk.exists():
             self.disk.release()
-        with suppress(OSError):
-            package_cache.lease_of(self.packages_link.readlink(), self.root.name).unlink()
+        for link in self.layer_links:
+            with suppress(OSError):
+                package_cache.lease_of(link.readlink(), self.root.name).unlink()
         for kind in file_tree.names_in(self.cache_leases):
             with suppress(OSError):
                 (self.cache_leases / kind).readlink().unlink()

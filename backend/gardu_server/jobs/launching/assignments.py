@@ -35,6 +35,7 @@ _ASSIGNED = (
     .add_columns(Job.stored_spec.label("stored_spec"), Job.service, Job.is_retiring)
     .add_columns(Job.volume_ids, Job.grace_seconds, AttemptNode.needs_links)
     .add_columns(Attempt.has_private_network, Attempt.network_key, Job.max_mbit_per_s)
+    .add_columns(Job.pinned_packages)
     .add_columns(logs.RECEIVED_BYTES.label("log_received_bytes"), Attempt.ssh_key, Job.sweep_id)
     .join_from(AttemptNode, Attempt)
     .join(Job)
@@ -99,6 +100,9 @@ def _assignment(tx: Tx, row: Any) -> Assignment:
         registry_login=spec.registry_secret and values.get(spec.registry_secret),
         image=spec.image,
         pool_image=row.pool_image,
+        python=spec.python,
+        setup=spec.setup,
+        pinned_packages=row.pinned_packages,
         install_timeout_seconds=tx.settings.install_timeout_seconds,
         code_id=spec.code,
         inputs=spec.inputs,

@@ -55,6 +55,7 @@ def _apply(tx: Tx, node_id: str, report: AttemptReport) -> None:
     if node.phase < Phase.EXITED:
         _record_time(tx, attempt, node, report)
     _record_progress(attempt, node, report)
+    _record_software(tx, attempt, report)
     if report.is_serving != node.is_serving and attempt.job.workload.serves_requests:
         node.is_serving = report.is_serving
         node.serving_ms = node.elapsed_ms if node.serving_ms is None else node.serving_ms
@@ -161,6 +162,14 @@ def _record_progress(attempt: Attempt, node: AttemptNode, report: AttemptReport)
         reported_ms, known_ms = getattr(seen, name), getattr(node, name) or 0
         if reported_ms is not None:
             setattr(node, name, max(min(reported_ms, node.elapsed_ms), known_ms))
+
+
+def _record_software(tx: Tx, attempt: Attempt, report: AttemptReport) -> None:
+    if report.software:
+        attempt.job.software = report.software.model_dump()
+    if report.pinned_packages is not None and attempt.job.pinned_packages is None:
+        attempt.job.pinned_packages = report.pinned_packages
+        attempts.wake_agents(tx, attempt)
 
 
 def _failure(attempt: Attempt, node: AttemptNode, report: AttemptReport) -> Outcome | None:

@@ -17,6 +17,7 @@ from gardu.models import (
     Page,
     Recipe,
     Sample,
+    Software,
     Sweep,
 )
 from gardu.spec.fields import Name
@@ -123,6 +124,13 @@ def list_job_metrics(job_id: str, platform: CurrentPlatform, caller: CurrentCall
     """The numbers of its progress lines and of its TensorBoard event files, by name."""
     with platform.read() as tx:
         return Page(items=service.metrics(tx, caller, job_id))
+
+
+@router.get("/jobs/{job_id}/software")
+def get_job_software(job_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Software:
+    """The versions that its latest attempt ran with. It is empty until the job has started."""
+    with platform.read() as tx:
+        return service.software(tx, caller, job_id)
 
 
 @admin.post("/jobs/{job_id}/preempt")

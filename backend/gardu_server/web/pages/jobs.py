@@ -46,6 +46,7 @@ def job(ctx: PageContext, tx: Tx, job_id: str) -> PageData:
         "job": found,
         "workload": service.find(tx, ctx.caller, job_id).workload,
         "is_final": found.state in FINAL_STATES,
+        "software": service.software(tx, ctx.caller, job_id),
         "submitter": accounts.member_names(tx, ctx.org_id).get(found.member_id),
         "events": service.list_events(tx, ctx.caller, job_id, ctx.paging("events", 50)),
         "outputs": outputs.list_outputs(tx, ctx.org_id, job_id, ctx.paging("outputs")),

@@ -1,1 +1,1 @@
-"""Installs and checks a job's Python packages before the meter starts."""
+"""Gives a job its Python, its packages and what its `setup` makes, before the meter starts."""

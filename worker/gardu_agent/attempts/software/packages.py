@@ -1,68 +1,73 @@
-"""Installs a job's `requirements` before the meter starts, and keeps them for its organisation."""
+"""Installs a job's `python` and `requirements`, and keeps them for its organisation."""
 
 import asyncio
-import hashlib
-import os
-import platform
-import sys
-from contextlib import suppress
+import json
+import re
+import shlex
+from functools import partial
 from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
 
 from gardu.errors import InputError
 from gardu.messages import Message, message_of
+from gardu.protocol.agent import Software, Version, Versions
+from gardu.spec import uv_lock
 from gardu.spec.requirements_file import is_remote
-from gardu_agent.attempts.software import pip_plan
-from gardu_agent.context import AttemptContext, operator_variables
+from gardu_agent.attempts.software import interpreters, layers, pip_plan, versions
+from gardu_agent.attempts.software.cached_layer import Build, CachedLayer
+from gardu_agent.attempts.software.in_job import install
+from gardu_agent.context import AttemptContext, SetupResult, operator_variables
 from gardu_agent.errors import Abandoned, AttemptError
-from gardu_agent.storage import file_tree, package_cache
-from gardu_agent.storage.workspace import Workspace, make_own, make_passable
+from gardu_agent.storage import file_tree
 
 _PLACES = ("INDEX_URL", "EXTRA_INDEX_URL", "FIND_LINKS")
 _PIP_OPTIONS = (*_PLACES, "NO_INDEX", "TRUSTED_HOST", "PRE", "NO_BUILD_ISOLATION")
 _JOBS_VARIABLES = [f"PIP_{name}" for name in _PIP_OPTIONS]
-# An environment on top of the job's own Python, so that pip leaves its torch alone.
-_LINK = """
-import glob, os, site, sys
-[own] = glob.glob(sys.argv[1] + "/lib/python*/site-packages")
-with open(own + "/base.pth", "w") as file:
-    file.write("import site; list(map(site.addsitedir, %r))" % site.getsitepackages())
-os.symlink(os.path.relpath(own, sys.argv[1]), sys.argv[1] + "/site")
-"""
-# A bare `torchrun` finds the packages by PYTHONPATH, where Python reads no path files, and an
-# editable project is nothing but one. It then runs the module of this name that it hides.
-_SITECUSTOMIZE = """
-import importlib.machinery, importlib.util, os, site, sys
-own = os.path.realpath(os.path.dirname(__file__))
-site.addsitedir(own)
-others = [folder for folder in sys.path if os.path.realpath(folder) != own]
-hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
-if hidden and hidden.loader:
-    hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
-"""
-_INSTALL = """set -e
+# Not an index, since uv takes a lock that names another for a stale one.
+_OPERATORS_VARIABLES = "PIP_|UV_(PYTHON_|HTTP_|NATIVE_TLS|SYSTEM_CERTS|OFFLINE)"
+_MOST_RESULT_BYTES = 2**20
+_ANY_PYTHON = """
 python=$(command -v python || command -v python3) || { echo 'There is no Python here.'; exit 127; }
-link=$1 sitecustomize=$2 options=$3; shift 3
-"$python" -I -m venv --without-pip "$0"
-"$python" -I -c "$link" "$0"
-for run; do
-  "$0/bin/python" -I -m pip install --no-input --no-cache-dir --disable-pip-version-check \\
-    $options -r "$run.txt" -c "$run.constraints.txt"
-done
-[ -z "$sitecustomize" ] || printf %s "$sitecustomize" >"$0/site/sitecustomize.py"
+exec "$python" -I -B -c "$@"
 """
+_RUN_INSTALL = (
+    f"import sys; sys.path.append(sys.argv[1]); from {layers.TOOLS} import install; "
+    "del sys.path[-1]; install.main(sys.argv[2])"
+)
+
+
+class _Result(BaseModel):
+    """What `in_job/install.py` says."""
+
+    python: Version
+    inherited: Versions
+    resolved: Versions  # By pip, from an index.
+    projects: list[str]
+
+
+class _Packages(Build, _Result):
+    installed: Versions
+
+    def has(self, pins: dict[str, str]) -> bool:
+        found = self.inherited | self.installed
+        return all(found.get(name, version) == version for name, version in pins.items())
 
 
 class Packages:
     def __init__(self, context: AttemptContext, *, has_engine: bool) -> None:
         """It reads the code's requirements files, so call it in a thread."""
-        node, assignment, workspace = context.node, context.assignment, context.workspace
-        self._context, self._node, self._assignment = context, node, assignment
+        node, job, workspace = context.node, context.assignment, context.workspace
+        self._context = context
         self._mounts = {name: context.mounts[name] for name in ("work", "home", "/tmp")}
         # Where the GPUs cannot be taken away, nothing of the customer's may run.
         self._only_wheels = not node.runtime.hides_gpus
         try:
+            self._lock, entries = uv_lock.take_from(job.requirements, workspace.work)
+            if self._lock and self._only_wheels:
+                raise pip_plan.not_on_the_index("uv.lock")
             self._plan = pip_plan.plan(
-                assignment.requirements,
+                entries,
                 workspace.work,
                 self._mounts["work"].target,
                 only_index=self._only_wheels,
@@ -71,102 +76,141 @@ class Packages:
         except InputError as error:
             message = Message("agent.requirements_unusable", cause=message_of(error))
             raise AttemptError("requirements_failed", message) from None
-        given = {} if self._only_wheels else assignment.env | assignment.secrets
+        self._has_entries = bool(entries)
+        given = {} if self._only_wheels else job.env | job.secrets
         names = [*_JOBS_VARIABLES, *sorted(self._plan.variables)]
-        self._pip_env = {name: given[name] for name in names if name in given}
-        self._is_cacheable = not (self._plan.is_editable or self._plan.reads_other_files)
-        self._folder = workspace.files / "packages"  # Until they are in the cache.
-        self._record = node.packages.root / assignment.org_id / f"{self._key()}.lock"
+        names += sorted(name for name in given if name.startswith("UV_"))
+        self._env = {name: given[name] for name in names if name in given}
+        is_on_node = job.python and not context.image
+        self._interpreters = interpreters.of_version(job.python or "") if is_on_node else []
+        self._layer = CachedLayer(context, workspace.packages_link, _Packages, self._depends_on())
 
-    async def provide(self) -> None:
-        was_cached = False
-        if self._is_cacheable:
-            self._context.workspace.packages_link.symlink_to(self._record)
-            was_cached = await self._install_unless_cached()
-        else:
-            await self._install()
-        self._context.note(f"The requirements are {'cached' if was_cached else 'installed'}.")
-        self._context.add_mount(self._folder, "packages", is_writable=False)
+    async def provide(self) -> list[str]:
+        """Return the requirements for a uv.lock's own projects, which are yet to be installed."""
+        context = self._context
+        context.mounts |= interpreters.mounts(self._interpreters)
+        build = await self._take_or_install(context.assignment.pinned_packages)
+        context.pinned_packages = build.resolved
+        context.on_change()
+        # Of a gang's nodes, the first that the server hears from decides for all.
+        while context.assignment.nodes > 1 and context.assignment.pinned_packages is None:
+            if context.stopping.is_set():
+                raise Abandoned
+            await asyncio.sleep(0.01)
+        if not build.has(context.assignment.pinned_packages or {}):
+            build = await self._take_or_install(context.assignment.pinned_packages)
+        context.add_mount(self._layer.folder, "packages", is_writable=False)
+        context.software = Software(
+            python=build.python, inherited=build.inherited, installed=build.installed
+        )
+        return build.projects
 
-    async def _install_unless_cached(self) -> bool:
-        workspace, cached = self._context.workspace, self._record.with_suffix("")
-        make_passable(cached.parent)
-        package_cache.lease_of(self._record, workspace.root.name).touch()
-        while not self._context.stopping.is_set():
-            with suppress(BlockingIOError), package_cache.locked(self._record) as descriptor:
-                if package_cache.is_done(descriptor) and cached.is_dir():
-                    os.utime(descriptor)
-                    self._folder = cached
-                    return True
-                os.ftruncate(descriptor, 0)
-                if not workspace.disk.exists():
-                    self._folder = cached
-                await self._install()
-                await asyncio.to_thread(self._add_to_cache, cached, descriptor)
-                return False
-            await asyncio.sleep(0.2)  # Another of its jobs is installing the same.
-        raise Abandoned
+    async def _take_or_install(self, pins: dict[str, str] | None) -> _Packages:
+        layer, note = self._layer, self._context.note
+        what = "The requirements are" if self._context.assignment.requirements else "Python is"
+        async with layer.turn():
+            if build := await asyncio.to_thread(layer.take, partial(self._suits, pins)):
+                note(f"{what} cached.")
+                return build
+            await asyncio.to_thread(layer.begin)
+            try:
+                build = await self._install(pins or {})
+            except (Abandoned, AttemptError) as error:
+                await asyncio.to_thread(layer.discard)
+                # An index that is down must not stop a job that ran yesterday.
+                may_be_old = isinstance(error, AttemptError) and pins is None
+                if may_be_old and (build := await asyncio.to_thread(layer.take, lambda _: True)):
+                    note("The requirements could not be resolved again, so they are as cached.")
+                    return build
+                raise
+            if pins:  # They may be old, and so are no answer for another job.
+                build.made_at = 0
+            if not await asyncio.to_thread(layer.keep, build):
+                note("The node's cache cannot take the requirements.")
+        note(f"{what} installed.")
+        return build
 
-    def _add_to_cache(self, cached: Path, descriptor: int) -> None:
-        """They were installed within the job's limit, and stay there if the cache has no room."""
-        size_bytes = file_tree.size_bytes(self._folder)
-        has_room = self._node.packages.make_room(size_bytes)
-        if self._folder != cached:
-            file_tree.remove(cached)
-            if not (has_room and file_tree.copy(self._folder, cached)):
-                self._context.note("The node's cache cannot take the requirements.")
-                return
-            file_tree.remove(self._folder)
-            self._folder = cached
-        package_cache.mark_as_done(descriptor, size_bytes)
+    def _suits(self, pins: dict[str, str] | None, build: _Packages) -> bool:
+        if pins is not None:
+            return build.has(pins)
+        lines = [line for line in self._plan.lines if line.requirement or line.options.editable]
+        has_url = any(not (line.is_on_an_index or line.reads_local_files) for line in lines)
+        exact = {line.name for line in lines if re.search(r"^[^;]*==[^*;]*(;|$)", line.requirement)}
+        return build.is_fresh or (build.resolved.keys() <= exact and not has_url)
 
-    def _key(self) -> str:
-        job, lines = self._assignment, self._plan.lines
-        places = [p for name in _PLACES for p in self._pip_env.get(f"PIP_{name}", "").split()]
-        uses_code = any(line.reads_local_files for line in lines) or not all(map(is_remote, places))
-        wanted = job.requirements, [(line.text, line.is_constraint) for line in lines]
-        software = self._context.image or (sys.prefix, sys.version)
-        facts = wanted, self._pip_env, uses_code and job.code_id, software
-        place = platform.machine(), self._node.runtime.has_own_files
-        return hashlib.sha256(repr((facts, place)).encode()).hexdigest()[:32]
+    def _depends_on(self) -> object | None:
+        job, plan, lock = self._context.assignment, self._plan, self._lock
+        if plan.is_editable or plan.reads_other_files:
+            return None
+        places = [p for name in _PLACES for p in self._env.get(f"PIP_{name}", "").split()]
+        uses_code = any(line.reads_local_files for line in plan.lines)
+        uses_code |= not all(map(is_remote, places)) or bool(lock and lock.reads_other_files)
+        wanted = job.requirements, [(line.text, line.is_constraint) for line in plan.lines], lock
+        return wanted, self._env, uses_code and job.code_id, job.python, self._interpreters
 
-    async def _install(self) -> None:
-        node, limit = self._node, self._assignment.install_timeout_seconds
-        mounts = self._mounts | {"packages": self._context.mount_of(self._folder, "packages")}
-        is_editable = any(line.options.editable for line in self._plan.lines)
-        command = ["/bin/sh", "-c", _INSTALL, str(mounts["packages"].target), _LINK]
-        command.append(_SITECUSTOMIZE if is_editable else "")
-        command.append("--only-binary=:all:" if self._only_wheels else "")
-        command += self._write_runs()
-        env = operator_variables("PIP_") | self._pip_env
-        await asyncio.to_thread(file_tree.remove, self._folder)
-        make_own(self._folder, node.runtime.job_user)
+    async def _install(self, pins: dict[str, str]) -> _Packages:
+        context, folder = self._context, self._layer.folder
+        mounts = self._mounts | interpreters.mounts(self._interpreters)
+        mounts[layers.TOOLS] = tools = layers.tools(context)
+        for name in "install.py", "venvs.py":
+            layers.write_tool(context, name, layers.source_of(name))
+        # Under another name than the layer's, which is not to be on PATH while it is made.
+        mounts["new packages"] = new = context.mount_of(folder, "packages")
+        plan_file = layers.write_tool(context, "plan.json", self._plan_as_json(new.target, pins))
+        command = ["/bin/sh", "-c", _ANY_PYTHON, "sh", _RUN_INSTALL]
+        command += [str(tools.target.parent), str(plan_file)]
+        env = operator_variables(_OPERATORS_VARIABLES) | self._env
+        limit = context.assignment.install_timeout_seconds
+        result = await context.run_setup(command, env, limit, mounts)
+        if result.exit_code != 0:
+            raise self._failure(result)
+        said = file_tree.read_from(folder / install.RESULT_FILE, 0, _MOST_RESULT_BYTES)
         try:
-            result = await self._context.run_setup(command, env, limit, mounts)
-            if result.exit_code != 0:
-                message = Message("agent.install_failed", output=result.tail)
-                if result.exit_code is None:
-                    message = Message("agent.install_timed_out", limit=limit, output=result.tail)
-                raise AttemptError("requirements_failed", message)
-        except (Abandoned, AttemptError):
-            await asyncio.to_thread(file_tree.remove, self._folder)
-            raise
+            installed = versions.bounded(versions.in_layer(folder))
+            return _Packages(**dict(_Result.model_validate_json(said)), installed=installed)
+        except ValidationError:  # A package's build can write anything there.
+            raise self._failure(result) from None
 
-    def _write_runs(self) -> list[str]:
-        """Two files for each run of pip. Return their paths as pip sees them, less the suffix."""
-        scratch, paths = self._mounts["/tmp"], []
-        for number, run in enumerate(self._plan.runs, 1):
-            name = f"requirements-{number}"
-            for suffix, lines in (".txt", run.requirements), (".constraints.txt", run.constraints):
-                file = scratch.source / f"{name}{suffix}"
-                file.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-                file.chmod(0o644)
-            paths.append(str(scratch.target / name))
-        return paths
+    def _plan_as_json(self, folder: Path, pins: dict[str, str]) -> str:
+        runs = []
+        for number, run in enumerate(self._plan.runs if self._has_entries else [], 1):
+            options = ["--only-binary=:all:"] if self._only_wheels else []
+            for flag, name, lines in (
+                ("-r", f"requirements-{number}.txt", run.requirements),
+                ("-c", f"constraints-{number}.txt", run.constraints),
+            ):
+                text = "".join(f"{line}\n" for line in lines)
+                options += [flag, str(layers.write_tool(self._context, name, text))]
+            runs.append({"options": options, "has_hashes": run.has_hashes})
+        uv_options = []
+        if self._lock:
+            uv_options = [f"--directory=./{self._lock.folder}"]
+            uv_options += [f"--extra={extra}" for extra in self._lock.extras]
+        return json.dumps(
+            {
+                "folder": str(folder),
+                "python": self._context.assignment.python,
+                "interpreters": list(map(str, self._interpreters)),
+                "uv_options": uv_options,
+                "pip_runs": runs,
+                "pins": pins,
+            }
+        )
 
+    def install_projects_line(self, projects: list[str]) -> str:
+        """For a shell in the job's folder. uv gives their paths from the lock's folder."""
+        folder = shlex.quote(f"./{self._lock.folder if self._lock else ''}")
+        lines = shlex.join(projects)
+        pip = "python -m pip install --no-deps --no-input --disable-pip-version-check --quiet"
+        return f"(cd {folder} && printf '%s\\n' {lines} | {pip} -r /dev/stdin)"
 
-def mark_as_used(workspace: Workspace) -> None:
-    """Or cached packages would be removed under the job."""
-    with suppress(OSError):
-        os.utime(workspace.packages_link)
-        package_cache.lease_of(workspace.packages_link.readlink(), workspace.root.name).touch()
+    def _failure(self, result: SetupResult) -> AttemptError:
+        job, output = self._context.assignment, result.tail
+        if result.exit_code == install.NO_INTERPRETER_EXIT_CODE:
+            message = Message("agent.no_such_python", version=job.python, output=output)
+            return AttemptError("python_unavailable", message)
+        message = Message("agent.install_failed", output=output)
+        if result.exit_code is None:
+            limit = job.install_timeout_seconds
+            message = Message("agent.install_timed_out", limit=limit, output=output)
+        return AttemptError("requirements_failed", message)

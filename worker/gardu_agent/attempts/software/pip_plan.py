@@ -15,6 +15,7 @@ from gardu.spec.requirements_file import Line, Reading, is_remote
 class PipRun(NamedTuple):
     requirements: list[str]
     constraints: list[str]
+    has_hashes: bool
 
 
 class PipPlan(NamedTuple):
@@ -78,28 +79,29 @@ def plan(
 
 
 def _run(entries: Sequence[_Entry]) -> PipRun:
-    return PipRun([line for entry in entries for line in entry.lines_for_pip], [])
+    lines = [line for entry in entries for line in entry.lines_for_pip]
+    return PipRun(lines, [], any(entry.reading.has_hashes for entry in entries))
 
 
 def _checked_run(entries: Sequence[_Entry]) -> PipRun:
     """Only names and hashes, written out again, so that pip reads none of the customer's files."""
-    run = PipRun([], [])
+    run = PipRun([], [], any(entry.reading.has_hashes for entry in entries))
     for entry in entries:
         for name in entry.reading.unread:
-            raise _not_on_the_index(name)
+            raise not_on_the_index(name)
         for line in entry.reading.lines:
             if line.text == "--require-hashes":
                 run.requirements.append(line.text)
                 continue
             if line.has_options or not line.is_on_an_index:
-                raise _not_on_the_index(line.text)
+                raise not_on_the_index(line.text)
             hashes = [f"--hash={shlex.quote(digest)}" for digest in line.options.hash]
             lines = run.constraints if line.is_constraint else run.requirements
             lines.append(" ".join([line.requirement, *hashes]))
     return run
 
 
-def _not_on_the_index(text: str) -> InputError:
+def not_on_the_index(text: str) -> InputError:
     return InputError(Message("agent.not_on_the_index", name=text[:200]))
 
 

@@ -6,11 +6,12 @@ from typing import Annotated
 from pydantic import BaseModel, Field, ValidationError
 
 from gardu.messages import Message
+from gardu_agent.attempts.software.in_job.venvs import SITE
 from gardu_agent.context import AttemptContext
 from gardu_agent.errors import AttemptError, NodeError
 from gardu_agent.hardware import torch_build
 from gardu_agent.hardware.vendor import Vendor
-from gardu_agent.runtimes.base import search_paths
+from gardu_agent.runtimes.base import layers_in
 
 _OPT_OUT_VARIABLE = "GARDU_ALLOW_CPU_TORCH"
 _TIMEOUT_SECONDS = 60
@@ -48,15 +49,14 @@ def of_the_agent(vendor: Vendor) -> Message | None:
 async def require_usable(context: AttemptContext) -> None:
     """Refuse the job if its image or its requirements bring such a torch."""
     job, runtime, vendor = context.assignment, context.node.runtime, context.node.inventory.vendor
-    is_jobs_own = bool(job.image or job.requirements)
+    is_jobs_own = bool(job.image or job.requirements or job.setup or job.python)
     if vendor is None or not job.devices or job.env.get(_OPT_OUT_VARIABLE) == "1":
         return
     if not (is_jobs_own or context.image or runtime.is_single_use):
         return  # It gets the agent's, which has been checked.
     source = Path(torch_build.__file__).read_text()
     command = ["/bin/sh", "-c", _ANY_PYTHON, "sh", source]
-    if "packages" in context.mounts:
-        command.append(search_paths(context.mounts["packages"].target)["PYTHONPATH"])
+    command += [str(layer / SITE) for layer in layers_in(context.mounts)]
     result = await context.run_setup(command, {}, _TIMEOUT_SECONDS)
     try:
         build = Build.model_validate_json("".join(result.lines[-1:]))

@@ -39,7 +39,7 @@ def findings(
     has_hosts_programs = context.image is None and not runtime.is_single_use
     path = host_environment()["PATH"] if has_hosts_programs else ""
     commands = [command for script in found for command in all_commands(script.statements)]
-    sees_packages = runtime.hides_gpus or not job.requirements
+    sees_packages = runtime.hides_gpus or "packages" not in context.mounts
     env = dependencies.JobEnvironment(
         code,
         runtime.is_isolated,

@@ -161,4 +161,7 @@ _gardu_forget() {
 # In `eval`, since BusyBox cannot even read a function of this name.
 command -v source >/dev/null || eval 'source() { if [ -f "./$1" ]; then . "./$1"; else . "$1"; fi; }'
 
+# pip may put a program in front of one whose place bash has remembered.
+[ -z "${BASH-}" ] || set +h
+
 set -e -o "${_gardu_pipefail-pipefail}"
