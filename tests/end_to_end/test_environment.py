@@ -67,15 +67,18 @@ def printed(log):
     return [line for line in log.splitlines() if "[gardu]" not in line]
 
 
-def test_pip_installs_for_one_job_and_never_where_the_agent_is(plain, tmp_path):
+def test_pip_and_uv_install_for_one_job_and_never_where_the_agent_is(plain, tmp_path):
     client = plain.customer()
     wheel(tmp_path / "wheels", "salam", 1)
-    wheel(tmp_path / "wheels", "sapa", 2)
+    for name in "sapa", "sama", "saya":
+        wheel(tmp_path / "wheels", name, 2)
     at_once = "import subprocess, sys\n"
     at_once += "subprocess.run([sys.executable, '-m', 'pip', 'install', '-q', 'salam', 'numpy'])\n"
     files = {"first.py": f"{at_once}import salam", "rank.py": "import salam; salam.main()"}
     [pip] = importlib.util.find_spec("pip").submodule_search_locations
-    command = f"""python first.py
+    command = f"""python -m uv pip install -q wheels/saya-*
+        uv pip install -q --system wheels/sama-*
+        python first.py
         salam
         PYTHONPATH=. torchrun --nproc-per-node=1 rank.py
         python -m venv --without-pip own
@@ -83,9 +86,10 @@ def test_pip_installs_for_one_job_and_never_where_the_agent_is(plain, tmp_path):
         own/bin/sapa"""
     job, log = run(client, command, code=code_of(client, tmp_path, files), env=OFFLINE)
     assert re.findall(r"(?m)^sa\w+ \d$", log) == ["salam 1", "salam 1", "sapa 2"], log
-    assert not importlib.util.find_spec("salam")
+    installed = ["salam", "sama", "saya"]
+    assert not any(map(importlib.util.find_spec, installed))
     software = client.software(job.id)
-    assert (software.python, software.installed) == (platform.python_version(), ["salam"])
+    assert (software.python, software.installed) == (platform.python_version(), installed)
     assert software.packages["numpy"] == version("numpy")
 
 
@@ -130,6 +134,16 @@ def test_a_setup_is_cached_until_something_that_it_used_differs(sandbox, tmp_pat
     assert result({"new.py": ""}) == ("done", "b 7 o n more")
     assert result({}, secrets=()) == ("done", "b 5 o n more")
     assert result({}, secrets=(), customer=other) == ("done", "b 5 o n more")
+
+
+def test_a_setup_that_writes_a_secret_to_a_file_is_not_kept_on_the_node(sandbox):
+    client = sandbox.customer()
+    client.set_secret("TOKEN", "open-sesame")
+    _, log = run(client, "cat ~/token", setup="echo $TOKEN | tee ~/token", secrets=["TOKEN"])
+    assert "not cached: it has written the secret TOKEN to a file." in log
+    assert ("setup: ***" in log, printed(log)) == (True, ["***"])
+    [cache] = sandbox.folder.glob(f"**/packages/{client.org_id}")
+    assert not [*cache.glob("*.json"), *cache.glob("*/home")]
 
 
 def test_a_setup_that_fails_names_its_line_and_costs_nothing(sandbox):
@@ -203,7 +217,7 @@ def test_a_uv_project_gets_what_is_locked_and_nothing_else(sandbox, tmp_path):
     lock = [Path(sys.executable).with_name("uv"), "lock", "--no-cache", "-p", sys.executable]
     subprocess.run(lock, cwd=tmp_path, env=clean_env(UV_OFFLINE="1"), check=True)
     wheel(tmp_path / "wheels", "salam", 2)
-    command = "salam; sapa; python -m mine; python -c 'import numpy' 2>/dev/null || echo alone"
+    command = "salam; sapa; uv run -q -m mine; python -c 'import numpy' 2>/dev/null || echo alone"
     spec = {"env": OFFLINE, "requirements": ["pyproject.toml[more]"]}
     for how in "installed", "cached":
         job, log = run(client, command, code=client.upload_code(tmp_path).id, **spec)

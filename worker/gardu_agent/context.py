@@ -57,7 +57,8 @@ class AttemptContext:
         self.image: str | None = None
         self.mounts: dict[str, Mount] = {}
         self.variables: dict[str, str] = {}  # The job's `env` cannot replace them.
-        self.software: Software | None = None  # If it has a `python` or `requirements`.
+        self.software: Software | None = None  # None if it has only the agent's own.
+        self.has_uv_lock = False
         self.pinned_packages: dict[str, str] | None = None  # The versions that pip has chosen.
 
     def note(self, text: str) -> None:

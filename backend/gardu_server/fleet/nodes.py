@@ -76,6 +76,7 @@ class Reachable(NamedTuple):
     runtime: str | None
     has_network: bool
     has_gang_network: bool
+    missing_protections: list[object] | None  # None from an agent of 0.1.0.
 
 
 MOUNT_ID = case((Node.has_shared_dir, func.coalesce(Node.mount_id, ANY_MOUNT))).label("mount_id")
@@ -110,7 +111,7 @@ _CURRENT = select(
 ).filter_by(id=bindparam("node_id"), state=NodeState.READY)
 _REACHABLE = (
     select(Node.id, Node.address, Pool.image, MOUNT_ID)
-    .add_columns(Node.runtime, Node.has_network, Node.has_gang_network)
+    .add_columns(Node.runtime, Node.has_network, Node.has_gang_network, Node.missing_protections)
     .outerjoin(Pool)
     .where(Node.id.in_(bindparam("node_ids", expanding=True)))
     .where(Node.state == NodeState.READY, Node.fault.is_(None))

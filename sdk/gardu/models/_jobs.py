@@ -138,7 +138,7 @@ class Job(Answer):
 class Software(Answer):
     """What a job ran with, on its first node."""
 
-    python: str | None = Field(description="Null for an image, if the spec installs nothing in it.")
+    python: str | None = Field(description="Null if its image has none.")
     image: str | None = Field(description="The image's id.")
     packages: dict[str, str] = Field(description="Each one's version, by its name.")
     installed: list[str] = Field(description="Those that the node or the image did not have.")

@@ -177,7 +177,7 @@ class DeliveryProgress(BaseModel):
 
 
 class Software(BaseModel):
-    """What a job runs with. Nothing is known of an image in which nothing has been installed."""
+    """What a job runs with."""
 
     python: Version | None = None
     image: Note | None = None  # Its id.

@@ -109,7 +109,7 @@ def _output_glob(text: str) -> str:
     return sign + glob
 
 
-def _python_version(given: object) -> str:
+def python_version(given: object) -> str:
     text = re.sub(r"(?i)^python ?", "", str(given).strip())
     if not re.fullmatch(r"3\.([89]|[1-9][0-9])(\.[0-9]{1,2})?", text):
         raise ValueError(Message("spec.python_version"))  # To JSON, 3.10 is the number 3.1.
@@ -202,7 +202,7 @@ class CommonSpec(Input):
         max_length=512,
         description="Packages for pip, files in the code that list them, or a `uv.lock`.",
     )
-    python: Annotated[str, BeforeValidator(_python_version)] | None = Field(
+    python: Annotated[str, BeforeValidator(python_version)] | None = Field(
         None, description="A version such as `3.12`. By default, the node's or the image's."
     )
     setup: Annotated[Argument | None, BeforeValidator(_setup_lines)] = Field(

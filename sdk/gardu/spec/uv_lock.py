@@ -9,8 +9,10 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from gardu.errors import InputError
+from gardu.files.text import decode_text
 from gardu.messages import Message, message_of
 from gardu.spec import requirements
+from gardu.spec.job import python_version
 from gardu.spec.requirements_file import is_remote
 
 _MOST_BYTES = 32 * 2**20
@@ -22,6 +24,7 @@ class Lock(NamedTuple):
     extras: list[str]
     digest: str  # Of the lock, and of the files that could make it stale.
     reads_other_files: bool  # Such as wheels in the code.
+    python: str | None  # What `.python-version` asks for, as it is written there.
 
 
 def is_named(entry: str, code: Path) -> bool:
@@ -63,7 +66,23 @@ def _read(code: Path, folder: str, extras: list[str]) -> Lock:
     for name in sorted({"uv.toml", *beside}):
         if os.path.lexists(code / folder / name):
             whole.update(hashlib.sha256(_bytes_of(code, path.parent / name)).digest())
-    return Lock(folder, extras, whole.hexdigest(), reads_other_files)
+    return Lock(folder, extras, whole.hexdigest(), reads_other_files, _python(code, path))
+
+
+def _python(code: Path, lock: PurePosixPath) -> str | None:
+    path = lock.with_name(".python-version")
+    if not os.path.lexists(code / path):
+        return None
+    lines = map(str.strip, decode_text(_bytes_of(code, path), "replace").splitlines())
+    return next((line for line in lines if line and not line.startswith("#")), None)
+
+
+def python_of(lock: Lock) -> str | None:
+    """For a spec that has no `python` of its own."""
+    try:
+        return lock.python and python_version(lock.python)
+    except ValueError:
+        raise InputError(Message("spec.python_version_file", text=str(lock.python)[:60])) from None
 
 
 def _bytes_of(code: Path, path: PurePosixPath) -> bytes:

@@ -158,7 +158,7 @@ def _is_up(attempt: Attempt, up: dict[str, nodes.Reachable]) -> bool:
 def _prepare(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> Outcome | None:
     """Return why it cannot be launched, if it cannot."""
     unfit = _check_mounts(attempt, up) or _check_networks(tx, attempt, up)
-    return unfit or _copy_secrets(tx, attempt)
+    return unfit or _check_software(attempt, up) or _copy_secrets(tx, attempt)
 
 
 def _check_mounts(attempt: Attempt, up: dict[str, nodes.Reachable]) -> Outcome | None:
@@ -188,6 +188,17 @@ def _check_networks(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) ->
 def _gives_network(attempt: Attempt, node: nodes.Reachable) -> bool:
     needs_vxlan = len(attempt.nodes) > 1 and node.runtime != "pod"
     return node.has_gang_network if needs_vxlan else node.has_network
+
+
+def _check_software(attempt: Attempt, up: dict[str, nodes.Reachable]) -> Outcome | None:
+    """An agent of 0.1.0 would ignore these keys. The next attempt prefers other nodes."""
+    spec = attempt.job.spec
+    for node in attempt.nodes if spec.setup or spec.python else ():
+        if up[node.agent_id].missing_protections is None:
+            key = "setup" if spec.setup else "python"
+            message = Message("jobs.agent_ignores_key", node=node.node_name, key=key)
+            return outcomes.platform_fault("node_error", message, node.node_id)
+    return None
 
 
 def _copy_secrets(tx: Tx, attempt: Attempt) -> Outcome | None:

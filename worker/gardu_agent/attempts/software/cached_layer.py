@@ -59,6 +59,8 @@ class CachedLayer(Generic[_Build]):
                 make_passable(self._turn_file.parent)
                 with suppress(BlockingIOError):
                     held.enter_context(package_cache.locked(self._turn_file))
+                    # At worst two then build at once, each in a folder of its own.
+                    held.callback(self._turn_file.unlink, missing_ok=True)
                     break
                 if self._context.stopping.is_set():
                     raise Abandoned

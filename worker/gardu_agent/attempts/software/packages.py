@@ -26,15 +26,6 @@ _PIP_OPTIONS = (*_PLACES, "NO_INDEX", "TRUSTED_HOST", "PRE", "NO_BUILD_ISOLATION
 _JOBS_VARIABLES = [f"PIP_{name}" for name in _PIP_OPTIONS]
 # Not an index, since uv takes a lock that names another for a stale one.
 _OPERATORS_VARIABLES = "PIP_|UV_(PYTHON_|HTTP_|NATIVE_TLS|SYSTEM_CERTS|OFFLINE)"
-_MOST_RESULT_BYTES = 2**20
-_ANY_PYTHON = """
-python=$(command -v python || command -v python3) || { echo 'There is no Python here.'; exit 127; }
-exec "$python" -I -B -c "$@"
-"""
-_RUN_INSTALL = (
-    f"import sys; sys.path.append(sys.argv[1]); from {layers.TOOLS} import install; "
-    "del sys.path[-1]; install.main(sys.argv[2])"
-)
 
 
 class _Result(BaseModel):
@@ -66,6 +57,7 @@ class Packages:
             self._lock, entries = uv_lock.take_from(job.requirements, workspace.work)
             if self._lock and self._only_wheels:
                 raise pip_plan.not_on_the_index("uv.lock")
+            self._python = job.python or (uv_lock.python_of(self._lock) if self._lock else None)
             self._plan = pip_plan.plan(
                 entries,
                 workspace.work,
@@ -76,13 +68,14 @@ class Packages:
         except InputError as error:
             message = Message("agent.requirements_unusable", cause=message_of(error))
             raise AttemptError("requirements_failed", message) from None
-        self._has_entries = bool(entries)
+        self._has_entries, self._has_engine = bool(entries), has_engine
         given = {} if self._only_wheels else job.env | job.secrets
         names = [*_JOBS_VARIABLES, *sorted(self._plan.variables)]
         names += sorted(name for name in given if name.startswith("UV_"))
         self._env = {name: given[name] for name in names if name in given}
-        is_on_node = job.python and not context.image
-        self._interpreters = interpreters.of_version(job.python or "") if is_on_node else []
+        self._interpreters = []
+        if self._python and not context.image:
+            self._interpreters = interpreters.of_version(self._python)
         self._layer = CachedLayer(context, workspace.packages_link, _Packages, self._depends_on())
 
     async def provide(self) -> list[str]:
@@ -100,6 +93,7 @@ class Packages:
         if not build.has(context.assignment.pinned_packages or {}):
             build = await self._take_or_install(context.assignment.pinned_packages)
         context.add_mount(self._layer.folder, "packages", is_writable=False)
+        context.has_uv_lock = self._lock is not None
         context.software = Software(
             python=build.python, inherited=build.inherited, installed=build.installed
         )
@@ -136,7 +130,9 @@ class Packages:
         lines = [line for line in self._plan.lines if line.requirement or line.options.editable]
         has_url = any(not (line.is_on_an_index or line.reads_local_files) for line in lines)
         exact = {line.name for line in lines if re.search(r"^[^;]*==[^*;]*(;|$)", line.requirement)}
-        return build.is_fresh or (build.resolved.keys() <= exact and not has_url)
+        # An engine's own dependencies are gigabytes, for which a replica's requests would wait.
+        names = {line.name for line in lines} if self._has_engine else build.resolved.keys()
+        return build.is_fresh or (names <= exact and not has_url)
 
     def _depends_on(self) -> object | None:
         job, plan, lock = self._context.assignment, self._plan, self._lock
@@ -146,25 +142,22 @@ class Packages:
         uses_code = any(line.reads_local_files for line in plan.lines)
         uses_code |= not all(map(is_remote, places)) or bool(lock and lock.reads_other_files)
         wanted = job.requirements, [(line.text, line.is_constraint) for line in plan.lines], lock
-        return wanted, self._env, uses_code and job.code_id, job.python, self._interpreters
+        return wanted, self._env, uses_code and job.code_id, self._python, self._interpreters
 
     async def _install(self, pins: dict[str, str]) -> _Packages:
         context, folder = self._context, self._layer.folder
         mounts = self._mounts | interpreters.mounts(self._interpreters)
-        mounts[layers.TOOLS] = tools = layers.tools(context)
-        for name in "install.py", "venvs.py":
-            layers.write_tool(context, name, layers.source_of(name))
+        mounts[layers.TOOLS] = layers.tools(context)
         # Under another name than the layer's, which is not to be on PATH while it is made.
         mounts["new packages"] = new = context.mount_of(folder, "packages")
         plan_file = layers.write_tool(context, "plan.json", self._plan_as_json(new.target, pins))
-        command = ["/bin/sh", "-c", _ANY_PYTHON, "sh", _RUN_INSTALL]
-        command += [str(tools.target.parent), str(plan_file)]
+        command = layers.install_command(context, "main", plan_file)
         env = operator_variables(_OPERATORS_VARIABLES) | self._env
         limit = context.assignment.install_timeout_seconds
         result = await context.run_setup(command, env, limit, mounts)
         if result.exit_code != 0:
             raise self._failure(result)
-        said = file_tree.read_from(folder / install.RESULT_FILE, 0, _MOST_RESULT_BYTES)
+        said = file_tree.read_from(folder / install.RESULT_FILE, 0, versions.MOST_FILE_BYTES)
         try:
             installed = versions.bounded(versions.in_layer(folder))
             return _Packages(**dict(_Result.model_validate_json(said)), installed=installed)
@@ -189,7 +182,7 @@ class Packages:
         return json.dumps(
             {
                 "folder": str(folder),
-                "python": self._context.assignment.python,
+                "python": self._python,
                 "interpreters": list(map(str, self._interpreters)),
                 "uv_options": uv_options,
                 "pip_runs": runs,
@@ -207,7 +200,7 @@ class Packages:
     def _failure(self, result: SetupResult) -> AttemptError:
         job, output = self._context.assignment, result.tail
         if result.exit_code == install.NO_INTERPRETER_EXIT_CODE:
-            message = Message("agent.no_such_python", version=job.python, output=output)
+            message = Message("agent.no_such_python", version=self._python, output=output)
             return AttemptError("python_unavailable", message)
         message = Message("agent.install_failed", output=output)
         if result.exit_code is None:

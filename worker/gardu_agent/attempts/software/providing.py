@@ -3,7 +3,7 @@
 import asyncio
 
 from gardu.messages import Message
-from gardu_agent.attempts.software import layers
+from gardu_agent.attempts.software import layers, versions
 from gardu_agent.attempts.software.packages import Packages
 from gardu_agent.attempts.software.setup_lines import Setup
 from gardu_agent.context import AttemptContext
@@ -19,6 +19,8 @@ async def provide(context: AttemptContext, *, has_engine: bool) -> None:
         # They depend on the code, as a `setup` does, and the lock's other packages do not.
         if projects := await packages.provide():
             install_projects = packages.install_projects_line(projects)
+    elif context.image:
+        context.software = await versions.of_image(context)
     if job.setup or install_projects:
         setup = await asyncio.to_thread(Setup, context, install_projects)
         await setup.provide()

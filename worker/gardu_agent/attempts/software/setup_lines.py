@@ -26,6 +26,8 @@ _IN_THE_JOBS_SHELL = 'exec "$(command -v bash || echo /bin/sh)" -c "$0" setup'
 # In a build's folder. Only the first is mounted, so that the others are as the agent wrote them.
 _PREFIX, _HOME, _WORK = "prefix", "home", "work"
 _MOST_SEARCHED_BYTES = 2**20
+_LEAST_SECRET_LENGTH = 8  # A shorter one is found by chance.
+_NO_ROOM = "the node has no room for it"
 
 
 class _Setup(Build):
@@ -71,6 +73,8 @@ class Setup:
         async with layer.turn():
             build = await asyncio.to_thread(layer.take, self._suits)
             if build is None:
+                if context.assignment.setup:  # Its output comes only when it has ended.
+                    context.note("Running the setup.")
                 await asyncio.to_thread(layer.begin)
                 try:
                     await self._run_and_keep()
@@ -102,10 +106,11 @@ class Setup:
         with closing(watch):
             await self._run()
             changes = await asyncio.to_thread(watch.changes)
-        if self._is_cacheable and not await asyncio.to_thread(self._keep, changes, digests):
-            self._context.note(f"{self._what} is not cached: the node cannot keep what it made.")
+        if self._is_cacheable and (why := await asyncio.to_thread(self._keep, changes, digests)):
+            self._context.note(f"{self._what} is not cached: {why}.")
 
-    def _keep(self, changes: code_changes.Changes, digests: dict[str, str]) -> bool:
+    def _keep(self, changes: code_changes.Changes, digests: dict[str, str]) -> str | None:
+        """Return why it is not kept, if it is not."""
         folder, home = self._layer.folder, self._context.workspace.home
         try:
             for name, source, paths in (
@@ -114,36 +119,41 @@ class Setup:
             ):
                 (folder / name).mkdir()
                 code_changes.copy(source, folder / name, paths)
-            is_portable = self._context.node.runtime.has_own_files or not self._names_the_attempt()
-        except OSError:  # The job's disk has no room for a second copy.
-            is_portable = False
+            why = self._why_private()
+        except OSError:  # The job's disk is too small for a second copy.
+            why = _NO_ROOM
         build = _Setup(
             read={os.fsencode(path).hex(): digests[path] for path in changes.read},
             removed=_encoded(changes.removed),
             added=_encoded(changes.added),
         )
-        if is_portable and self._layer.keep(build):
-            return True
+        if why is None and self._layer.keep(build):
+            return None
         for name in _WORK, _HOME:
             file_tree.remove(folder / name)
-        return False
+        return why or _NO_ROOM
 
-    def _names_the_attempt(self) -> bool:
-        """Where nothing is mounted, the next attempt has its folders at other paths."""
-        attempt_id = self._context.assignment.attempt_id
+    def _why_private(self) -> str | None:
+        """A secret must not outlast the attempt on the node, and a path must suit the next one."""
+        job, runtime = self._context.assignment, self._context.node.runtime
+        secrets = {n: v.encode() for n, v in job.secrets.items() if len(v) >= _LEAST_SECRET_LENGTH}
+        if runtime.has_own_files and not secrets:
+            return None
         for entry in file_tree.walk(self._layer.folder):
-            if entry.is_symlink() and attempt_id in os.readlink(entry):
-                return True
+            text = file_tree.read_from(Path(entry), 0, _MOST_SEARCHED_BYTES)
+            if entry.is_symlink():
+                text = os.fsencode(os.readlink(entry))
+            for name, value in secrets.items():
+                if value in text:
+                    return f"it has written the secret {name} to a file"
             is_only_a_record = entry.name == "direct_url.json" or entry.name.endswith(".pyc")
-            start = file_tree.read_from(Path(entry), 0, _MOST_SEARCHED_BYTES)
-            if attempt_id.encode() in start and not is_only_a_record:
-                return True
-        return False
+            if not (runtime.has_own_files or is_only_a_record) and job.attempt_id.encode() in text:
+                return "it has written this job's own paths to a file"
+        return None
 
     async def _run(self) -> None:
         context, job = self._context, self._context.assignment
         prefix = self._layer.folder / _PREFIX
-        layers.make_empty(context, prefix)
         mounts = {
             name: mount
             for name, mount in context.mounts.items()
@@ -179,7 +189,7 @@ class Setup:
         inherited = context.node.runtime.inherited(context.command_spec("setup", [], mounts))
         work = str(mounts["work"].target)
         fixed = {"PWD": work, "GARDU_WORK_DIR": work, _VARIABLE: str(mounts["setup"].target)}
-        fixed |= layers.send_pip_to_top(context, mounts)
+        fixed |= layers.begin_top(context, mounts, "setup")
         known = {"PATH": inherited.get("PATH", os.defpath)} | context.default_variables() | fixed
         defaults = operator_variables("HF_ENDPOINT$")
         defaults |= {"PIP_NO_CACHE_DIR": "1", "UV_NO_CACHE": "1"}  # Or HOME would keep a copy.

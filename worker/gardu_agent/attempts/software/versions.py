@@ -1,15 +1,46 @@
-"""Which versions an attempt runs with. It reads only the names of folders."""
+"""Which versions an attempt runs with. The names of the packages' folders tell."""
 
 import os
 import platform
 import sys
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from gardu.protocol.agent import MOST_PACKAGES, Software
+from gardu_agent.attempts.software import layers
 from gardu_agent.attempts.software.in_job.venvs import SITE, versions_in
 from gardu_agent.context import AttemptContext
+from gardu_agent.storage import file_tree
+
+MOST_FILE_BYTES = 2**20
+_TIMEOUT_SECONDS = 60
+_MOST_IMAGES = 100
+_of_images: dict[tuple[str, str | None], Software] = {}  # By organisation and image id.
+
+
+async def of_image(context: AttemptContext) -> Software:
+    """Asking takes a container's start, so only an organisation's first job with it does."""
+    key = context.assignment.org_id, context.image
+    if key in _of_images:
+        return _of_images[key]
+    mounts = {name: context.mounts[name] for name in ("work", "home", "/tmp")}
+    mounts[layers.TOOLS], name = layers.tools(context), ".gardu-versions"
+    command = layers.install_command(context, "describe", mounts["/tmp"].target / name)
+    await context.run_setup(command, {}, _TIMEOUT_SECONDS, mounts)
+    said = file_tree.read_from(context.workspace.tmp / name, 0, MOST_FILE_BYTES)
+    with suppress(OSError):
+        (context.workspace.tmp / name).unlink()
+    if len(_of_images) >= _MOST_IMAGES:
+        del _of_images[next(iter(_of_images))]
+    try:
+        _of_images[key] = Software.model_validate_json(said)
+    except ValidationError:  # It has no Python, or one before 3.7.
+        _of_images[key] = Software()
+    return _of_images[key]
 
 
 def of_the_agent() -> dict[str, str]:
@@ -37,10 +68,7 @@ def bounded(versions: dict[str, str]) -> dict[str, str]:
 
 def of_attempt(context: AttemptContext) -> Software:
     """With what the job itself has installed by now."""
-    below = context.software
-    if below is None:  # To ask an image would take a container's start.
-        own = Software(python=platform.python_version(), inherited=of_the_agent())
-        below = Software() if context.image else own
+    below = context.software or Software(python=platform.python_version(), inherited=of_the_agent())
     installed = dict(below.installed)
     for name in "setup", "python":
         if name in context.mounts:

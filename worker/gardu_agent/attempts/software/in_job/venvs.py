@@ -1,6 +1,7 @@
 """Virtual environments that lie on top of each other, so that pip sees what is below.
 
-As a program, `venvs.py SETTINGS PIP ARGUMENTS` runs a job's pip on the topmost one.
+As a program, `venvs.py PIP ARGUMENTS` or `venvs.py uv ARGUMENTS` has that installer work on the
+topmost one. Its settings lie beside it.
 """
 
 from __future__ import annotations
@@ -13,12 +14,14 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 # With no version in it, so that it can be on PYTHONPATH before any Python has been asked.
 SITE = "lib/python/site-packages"
+SETTINGS_FILE = "installers.json"
 _MOST_ENTRIES = 50_000  # The agent lists a folder that the job can fill.
 _LAUNCHERS = "torchrun", "accelerate", "accelerate-launch", "deepspeed"
 _DISTRIBUTION = re.compile(r"(?a)([\w.]{1,100})-([\w.!+]{1,100}?)(-py[\d.]+)?\.(dist|egg)-info")
@@ -114,26 +117,62 @@ def _alone(lock: Path) -> Iterator[None]:
         yield
 
 
-def _run_pip(settings_file: str, pip: str, *arguments: str) -> int:
-    settings = json.loads(Path(settings_file).read_bytes())
-    env = {**settings["variables"], **os.environ}
-    top, *lower = map(Path, settings["layers"])
-    if not _is_jobs_python([*settings["layers"], *settings["shared_prefixes"]]):
-        os.execve(sys.executable, [sys.executable, pip, *arguments], env)
+def _run_on_top(layers: list[str], command: list[str], env: dict[str, str]) -> int:
+    top, *lower = map(Path, layers)
     with _alone(top / ".making"):
         if not (top / "bin/python").exists():
             below = (str(python) for one in lower for python in one.glob("bin/python"))
             make(top, next(below, sys.executable), is_on_top=True)
             _adopt_launchers(top)
-    # An environment has no user's folder, and this one does the same for the job.
-    command = [str(top / "bin/python"), pip, *(one for one in arguments if one != "--user")]
-    with _alone(top / ".installing") if "install" in arguments else nullcontext():
-        exit_code = subprocess.run(command, env={**env, "PIP_USER": "0"}).returncode
+    if "install" not in command or command[1] == "run":
+        os.execve(command[0], command, env)
+    with _alone(top / ".installing"):
+        exit_code = subprocess.run(command, env=env).returncode
         share_editable_projects(top)
     return exit_code if exit_code >= 0 else 128 - exit_code
 
 
+def _run_pip(settings: dict[str, Any], arguments: list[str]) -> int:
+    layers, env = settings["layers"], {**settings["variables"], **os.environ}
+    if not _is_jobs_python([*layers, *settings["shared_prefixes"]]):
+        os.execve(sys.executable, [sys.executable, *arguments], env)
+    # An environment has no user's folder, and this one does the same for the job.
+    command = [f"{layers[0]}/bin/python", *(one for one in arguments if one != "--user")]
+    return _run_on_top(layers, command, {**env, "PIP_USER": "0"})
+
+
+def _run_uv(settings: dict[str, Any], arguments: list[str]) -> int:
+    """Unless the job has made an environment of its own, uv takes the first on PATH."""
+    layers, env = settings["layers"], {**settings["variables"], **os.environ}
+    programs = filter(None, (shutil.which("uv", path=place) for place in os.get_exec_path()))
+    uv = next((one for one in programs if not _is_a_script(one)), None)
+    if uv is None:
+        sys.exit("[gardu] There is no uv on PATH.")
+    action = next((one for one in arguments if not one.startswith("-")), None)
+    if action == "pip":
+        arguments = [one for one in arguments if one != "--system"]
+        env = {"UV_LINK_MODE": "copy", **env, "UV_SYSTEM_PYTHON": "0"}
+    elif action == "run" and settings["has_uv_lock"] and "UV_PROJECT_ENVIRONMENT" not in env:
+        # Or it would install the lock again, on billed time.
+        env.update(UV_PROJECT_ENVIRONMENT=layers[0], UV_NO_SYNC="1")
+    else:
+        os.execve(uv, [uv, *arguments], env)
+    return _run_on_top(layers, [uv, *arguments], env)
+
+
+def _is_a_script(program: str) -> bool:
+    with open(program, "rb") as file:
+        return file.read(2) == b"#!"
+
+
+def _main(arguments: list[str]) -> int:
+    settings = json.loads(Path(__file__).with_name(SETTINGS_FILE).read_bytes())
+    if arguments[0] == "uv":
+        return _run_uv(settings, arguments[1:])
+    return _run_pip(settings, arguments)
+
+
 if __name__ == "__main__":
     with suppress(KeyboardInterrupt):
-        sys.exit(_run_pip(*sys.argv[1:]))
+        sys.exit(_main(sys.argv[1:]))
     sys.exit(130)
