@@ -213,6 +213,7 @@ def test_a_uv_project_gets_what_is_locked_and_nothing_else(sandbox, tmp_path):
     wheel(tmp_path / "wheels", "salam", 1)
     wheel(tmp_path / "wheels", "sapa", 3)
     files = {"pyproject.toml": PROJECT, "backend.py": EDITABLE_BACKEND}
+    files[".python-version"] = "# Pinned.\n{}.{}\n".format(*sys.version_info)
     code_of(client, tmp_path, files | {"src/mine.py": "from built import WORD; print(WORD)"})
     lock = [Path(sys.executable).with_name("uv"), "lock", "--no-cache", "-p", sys.executable]
     subprocess.run(lock, cwd=tmp_path, env=clean_env(UV_OFFLINE="1"), check=True)
@@ -229,6 +230,10 @@ def test_a_uv_project_gets_what_is_locked_and_nothing_else(sandbox, tmp_path):
     job, _ = run(client, command, code=stale, **spec | {"requirements": ["uv.lock"]})
     assert (job.reason.code, job.cost_idr) == ("requirements_failed", 0)
     assert "uv lock" in job.reason.message
+    job, _ = run(
+        client, "true", code=code_of(client, tmp_path, {".python-version": "3.99"}), **spec
+    )
+    assert job.reason.code == "python_unavailable"
 
 
 def test_another_python_has_its_own_pip_and_none_of_the_nodes_programs(sandbox, tmp_path):

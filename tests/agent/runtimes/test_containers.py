@@ -15,10 +15,11 @@ from gardu_agent.hardware.vendor import Gpu
 from gardu_agent.limits import resources
 from gardu_agent.runtimes.engine import Engine, Pull
 from gardu_agent.runtimes.images import PulledImages
-from tests.agent.runtimes.conftest import POOL
+from tests.agent.runtimes.conftest import POOL, QUICK_PIP
 from tests.support.inside import Inside
 from tests.support.jobs import await_log, run, wait_for_file
 from tests.support.processes import program
+from tests.support.wheels import wheel
 from tests.testbeds.commands import run as call
 from tests.testbeds.registry import Registry
 
@@ -112,6 +113,22 @@ def test_a_pools_default_image_trains_on_two_nodes(stack):
         stack.admin.apply_pool(POOL)
     assert (job.state, log.count("] /opt/gardu\n")) == ("succeeded", 2), log
     assert containers(stack) == []
+
+
+@pytest.mark.runtime("docker")
+def test_an_image_takes_a_setup_and_pip_and_tells_its_versions(stack, tmp_path):
+    client = stack.customer()
+    for name in "salam", "sapa":
+        wheel(tmp_path, name, 1)
+    spec = {"image": os.environ["TEST_JOB_IMAGE"], "code": client.upload_code(tmp_path).id}
+    spec["env"] = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "."} | QUICK_PIP
+    spec["setup"] = "pip install -q salam; id -u >~/user"
+    command = "test $(cat ~/user) != 0; salam; pip install -q sapa; sapa"
+    for how in "done", "cached":
+        job, log = run(client, command, **spec)
+        assert log.endswith(f"The setup is {how}.\nsalam 1\nsapa 1\n"), (job.reason, log)
+        software = client.software(job.id)
+        assert (software.installed, "torch" in software.packages) == (["salam", "sapa"], True)
 
 
 def test_an_engine_with_no_gpu_toolkit_is_found_out(stack, monkeypatch):

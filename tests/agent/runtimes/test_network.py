@@ -205,6 +205,8 @@ def test_packages_are_installed_under_the_same_rules(stack, site, tmp_path):
     spec = {"requirements": ["./salam"], "code": client.upload_code(tmp_path).id}
     job, _ = run(client, "true", env={"PIP_NO_INDEX": "1"}, **spec)
     assert 'reached ["public"]' in job.reason.message
+    job, _ = run(client, "true", setup="python salam/backend.py", code=spec["code"])
+    assert (job.reason.code, 'reached ["public"]' in job.reason.message) == ("setup_failed", True)
 
 
 @pytest.mark.runtime("sandbox", "docker")

@@ -81,6 +81,21 @@ def test_an_agent_that_does_not_say_what_it_has_takes_only_jobs_that_do_not_ask(
     assert customer.job(customer.start()).state == "running"
 
 
+@on_sqlite
+@pytest.mark.parametrize("key", [{"setup": "make"}, {"python": "3.12"}], ids=min)
+def test_an_older_agent_is_not_given_a_key_that_it_would_ignore(new_world, key):
+    world = new_world(nodes=0)
+    old, customer = add(world, "old", lacks=None), world.customer()
+    job_id = customer.start(**key)
+    [attempt] = customer.job(job_id).attempts
+    assert f"The agent on old is too old for '{min(key)}'." in attempt.reason.message
+    assert (old.processes, attempt.cost_idr) == ({}, 0)
+    add(world, "new", address="10.0.0.2")
+    world.run_for(120, step_seconds=5)
+    job = customer.job(job_id)
+    assert (job.state, job.attempts[-1].nodes) == ("running", ["new"])
+
+
 @pytest.mark.parametrize(
     ("traits", "expected"),
     [
