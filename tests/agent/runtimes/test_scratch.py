@@ -213,4 +213,4 @@ def test_packages_are_installed_within_the_limit_and_cached_within_the_bound(sta
     assert (job.state, "cache cannot take" in log) == ("succeeded", True)
     await_clean(stack)
     left = (stack.folder / "a/packages" / client.org_id).iterdir()
-    assert {path.suffix for path in left} == {".lock"}
+    assert list(left) == []
