@@ -44,9 +44,9 @@ def test_the_probe_gives_the_drivers_own_error(driver, name, vendor, call):
 
 def test_a_warning_before_the_drivers_error_does_not_hide_a_fabric_that_is_not_ready(driver):
     class WithOneNoisyStream(ProcessRuntime):
-        def launch(self, spec, env, packages):
+        def launch(self, spec, env, layers):
             command = ["sh", "-c", 'echo "[a warning]"; exec "$@" 2>&1', "sh", *spec.command]
-            return super().launch(replace(spec, command=command), env, packages)
+            return super().launch(replace(spec, command=command), env, layers)
 
     (driver / "not ready").touch()
     inventory = SimpleNamespace(vendor=Nvidia(), gpus=[GPU])
