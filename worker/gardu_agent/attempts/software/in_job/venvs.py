@@ -100,11 +100,13 @@ def _adopt_launchers(folder: Path) -> None:
                     break
 
 
-def _is_jobs_python(shared_prefixes: list[str]) -> bool:
+def _is_jobs_python(layers: list[str], shared_prefixes: list[str]) -> bool:
     """Or else this one is the user's own, such as an environment that the job has made."""
-    if os.path.realpath(sys.prefix) in map(os.path.realpath, shared_prefixes):
+    if os.path.realpath(sys.prefix) in map(os.path.realpath, layers + shared_prefixes):
         return True
-    on_path = [shutil.which(name) or "" for name in ("python", "python3")]
+    # The image's own, which a layer's may stand in front of.
+    path = os.pathsep.join(one for one in os.get_exec_path() if os.path.dirname(one) not in layers)
+    on_path = [shutil.which(name, path=path) or "" for name in ("python", "python3")]
     is_on_path = os.path.dirname(sys.executable) in map(os.path.dirname, on_path)
     return is_on_path and not os.access(sys.prefix, os.W_OK)
 
@@ -134,7 +136,7 @@ def _run_on_top(layers: list[str], command: list[str], env: dict[str, str]) -> i
 
 def _run_pip(settings: dict[str, Any], arguments: list[str]) -> int:
     layers, env = settings["layers"], {**settings["variables"], **os.environ}
-    if not _is_jobs_python([*layers, *settings["shared_prefixes"]]):
+    if not _is_jobs_python(layers, settings["shared_prefixes"]):
         os.execve(sys.executable, [sys.executable, *arguments], env)
     # An environment has no user's folder, and this one does the same for the job.
     command = [f"{layers[0]}/bin/python", *(one for one in arguments if one != "--user")]
