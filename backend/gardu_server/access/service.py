@@ -28,8 +28,7 @@ def admit(tx: Tx, secret: str, job_id: str, node_rank: int) -> Admission:
 
 
 def admit_caller(tx: Tx, caller: Caller, job_id: str, node_rank: int) -> Admission:
-    job = jobs.find(tx, caller, job_id.replace("\0", ""))
-    _require_rights(caller, job.member_id)
+    job = _enterable_job(tx, caller, job_id)
     if not 0 <= node_rank < job.nodes:
         raise Invalid("node", Message("access.no_such_node", count=job.nodes, last=job.nodes - 1))
     if job.finished_at:
@@ -43,14 +42,15 @@ def admit_caller(tx: Tx, caller: Caller, job_id: str, node_rank: int) -> Admissi
 
 
 def recheck(tx: Tx, secret: str, job_id: str) -> None:
-    caller = keys.authenticate(tx, secret)
-    _require_rights(caller, jobs.find(tx, caller, job_id).member_id)
+    _enterable_job(tx, keys.authenticate(tx, secret), job_id)
 
 
-def _require_rights(caller: Caller, started_by: str) -> None:
+def _enterable_job(tx: Tx, caller: Caller, job_id: str) -> jobs.Job:
+    job = jobs.find(tx, caller, job_id.replace("\0", ""))
     caller.require(Permission.RUN_JOBS)
-    if caller.member_id != started_by and not caller.may(Permission.MANAGE):
+    if caller.member_id != job.member_id and not caller.may(Permission.MANAGE):
         raise Forbidden(Message("access.not_yours"))
+    return job
 
 
 def record_entry(tx: Tx, admitted: Admission, target: str) -> None:

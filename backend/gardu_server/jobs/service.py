@@ -15,7 +15,8 @@ from gardu_server.identity import audit, permissions
 from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
 from gardu_server.jobs import attempts, lookup, outcomes, sweeps, views
 from gardu_server.jobs.ending import stopping, undelivered
-from gardu_server.jobs.models import JOB_NAME, Job, JobEvent, Undelivered
+from gardu_server.jobs.models import JOB_NAME, JobEvent, Undelivered
+from gardu_server.jobs.models import Job as Job
 from gardu_server.jobs.reporting import curves
 from gardu_server.jobs.schedules import service as schedules
 from gardu_server.jobs.submission import admission, quotes
