@@ -48,6 +48,14 @@ def test_a_job_runs_in_its_image_within_its_share_and_leaves_no_container(stack)
     assert containers(stack) == []
 
 
+def test_a_jobs_user_has_a_name_beside_those_of_its_image(stack):
+    command = "whoami; id -gn; getent passwd $(id -u) | cut -d: -f6; id -un 0; id -gn 0"
+    job, log = run(stack.customer(), command, image=IMAGE)
+    assert log.split() == ["gardu", "gardu", "/gardu/home", "root", "root"], job.reason
+    assert run(stack.customer(), "whoami")[1] == "gardu\n"
+    assert containers(stack) == []
+
+
 def test_a_private_image_needs_its_login_even_once_it_is_on_the_node(stack, tmp_path):
     owner, other = stack.customer(), stack.customer()
     (tmp_path / "Dockerfile").write_text("FROM scratch\nCOPY Dockerfile /\n")

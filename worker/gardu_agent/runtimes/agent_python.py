@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import psutil
 
+from gardu_agent.storage.file_tree import outermost
 from gardu_agent.storage.workspace import INSIDE
 
 IN_IMAGE = INSIDE / "agent"
@@ -51,12 +52,9 @@ def _standard_library() -> Path:
 
 def paths() -> list[Path]:
     """All that it needs, with none inside another."""
-    parts, found = _parts(), list[Path]()
+    parts = _parts()
     needed = [parts.program, _standard_library(), _PACKAGE, *parts.libraries, *parts.packages]
-    for path in sorted(needed):
-        if not any(map(path.is_relative_to, found)):
-            found.append(path)
-    return found
+    return outermost(sorted(needed))
 
 
 def below(root: Path, path: Path) -> Path:

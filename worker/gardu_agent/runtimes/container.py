@@ -40,6 +40,7 @@ class ContainerRuntime(isolation.IsolatingRuntime):
 
     def probe(self) -> None:
         self._env_by_image: dict[str, dict[str, str]] = {}
+        self._accounts_by_image: dict[str, dict[str, str]] = {}
         self._engine = Engine.find()
         try:
             isolation.try_out(self, self._engine.name)
@@ -97,6 +98,7 @@ class ContainerRuntime(isolation.IsolatingRuntime):
         self.clean(spec.name)
         if spec.image is None and self._engine.local_image(_EMPTY_IMAGE) is None:
             self._engine.run("import", "-", _EMPTY_IMAGE, given="\0" * 10240)  # An empty tar file.
+        isolation.write_accounts(spec, self._ids(), self._accounts_of_image(spec))
         shell, *arguments = isolation.init_argv(spec)
         self._engine.run(
             *("create", f"--name={spec.name}", "--pull=never", "--label=gardu=job"),
@@ -111,6 +113,25 @@ class ContainerRuntime(isolation.IsolatingRuntime):
             *(f"--workdir={INSIDE}/work", f"--entrypoint={shell}"),
             *(spec.image or _EMPTY_IMAGE, *arguments),
         )
+
+    def _accounts_of_image(self, spec: CommandSpec) -> dict[str, str]:
+        """Its programs may look up its users. They are read from a container that never starts."""
+        if spec.image is None:
+            return {}
+        if spec.image not in self._accounts_by_image:
+            self._engine.run(
+                *("create", f"--name={spec.name}", "--pull=never", "--label=gardu=job"),
+                *("--network=none", "--entrypoint=/bin/sh"),
+                *(*self._volumes_in_memory(spec.image, ()), spec.image),
+            )
+            try:
+                self._accounts_by_image[spec.image] = {
+                    name: self._engine.read_small_file(spec.name, f"/etc/{name}")
+                    for name in isolation.ACCOUNT_FILES
+                }
+            finally:
+                self.clean(spec.name)
+        return self._accounts_by_image[spec.image]
 
     def inherited(self, spec: CommandSpec) -> dict[str, str]:
         return self._env_by_image[spec.image] if spec.image else super().inherited(spec)
@@ -180,10 +201,14 @@ class ContainerRuntime(isolation.IsolatingRuntime):
             log.warning("jobs on one node get no network; set GARDU_CONTAINER_NETWORK")
         return min(found, default="none")
 
-    def _user(self) -> list[str]:
-        user, group = self.job_user or (os.geteuid(), os.getegid())
+    def _ids(self) -> tuple[int, int]:
+        """Of the job's user and group, as the container sees them."""
         if self._engine.is_rootless and self._engine.name == "docker":
-            user = group = 0  # Outside, that is the agent's own user.
+            return 0, 0  # Outside, that is the agent's own user.
+        return self.job_user or (os.geteuid(), os.getegid())
+
+    def _user(self) -> list[str]:
+        user, group = self._ids()
         keep = ["--userns=keep-id"] * (self._engine.is_rootless and self._engine.name == "podman")
         return [f"--user={user}:{group}", *keep]
 
@@ -227,13 +252,17 @@ class ContainerRuntime(isolation.IsolatingRuntime):
         for source, target, is_writable in mounts:
             access = [] if is_writable else ["readonly"]
             arguments.append(_mount("bind", f"source={source}", f"target={target}", *access))
-        # The engine would put an image's volumes on the node's disk. In memory, they have a limit.
-        image = spec.image and self._engine.local_image(spec.image)
-        volumes = {Path("/", volume) for volume in (image.volumes if image else ())}
-        volumes -= {mount.target for mount in mounts}
-        arguments += [_mount("tmpfs", f"target={volume}") for volume in sorted(volumes)]
+        if spec.image:
+            arguments += self._volumes_in_memory(spec.image, mounts)
         cover = "notmpcopyup" if self._engine.name == "podman" else "ro"
         return arguments + [f"--tmpfs={p}:{cover}" for p in covered]
+
+    def _volumes_in_memory(self, image_id: str, mounts: Sequence[Mount]) -> list[str]:
+        """The engine would put an image's volumes on the node's disk, where they have no limit."""
+        image = self._engine.local_image(image_id)
+        volumes = {Path("/", volume) for volume in (image.volumes if image else ())}
+        volumes -= {mount.target for mount in mounts}
+        return [_mount("tmpfs", f"target={volume}") for volume in sorted(volumes)]
 
 
 def _mount(kind: str, *fields: str) -> str:

@@ -1,10 +1,12 @@
 """Docker or Podman, through its own command."""
 
 import base64
+import io
 import json
 import os
 import shutil
 import subprocess
+import tarfile
 import tempfile
 import threading
 import time
@@ -18,6 +20,7 @@ from gardu_agent.runtimes.base import Unusable
 
 _TIMEOUT_SECONDS = 120
 _PULL_TRIES = 3
+_SMALL_FILE_BYTES = 2**20
 _REFUSALS = ("denied", "unauthorized", "not found", "unknown", "no basic auth", "authentication")
 _NODES_OWN = ("no space left", "connect to the docker daemon", "connect to the docker api")
 _DOCKER_HUB = ("docker.io", "https://index.docker.io/v1/")
@@ -94,6 +97,22 @@ class Engine:
         if done.returncode:
             raise EngineError(done.stderr or done.stdout)
         return done.stdout.strip()
+
+    def read_small_file(self, container: str, path: str) -> str:
+        """Nothing if the container has no such file, or a huge one."""
+        argv = [self.program, "cp", f"{container}:{path}", "-"]
+        with subprocess.Popen(
+            argv, env=self.env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as copying:
+            timer = threading.Timer(_TIMEOUT_SECONDS, copying.kill)
+            timer.start()
+            packed = copying.stdout.read(_SMALL_FILE_BYTES) if copying.stdout else b""
+            timer.cancel()  # If there is more, closing the pipe ends it.
+        with suppress(tarfile.TarError), tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+            member = archive.next()
+            if member and member.isfile() and (file := archive.extractfile(member)):
+                return file.read().decode(errors="replace")
+        return ""
 
     def local_image(self, name: str) -> Image | None:
         try:

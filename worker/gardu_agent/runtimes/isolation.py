@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -21,10 +21,12 @@ from gardu_agent.runtimes.base import (
     probe_launch,
     probe_spec,
 )
+from gardu_agent.storage.file_tree import outermost
 from gardu_agent.storage.workspace import INSIDE
 from gardu_agent.supervisor.client import Launch, make_start_fifo
 from gardu_agent.supervisor.process_tree import first_process
 
+ACCOUNT_FILES = "passwd", "group"  # In /etc.
 _PROBE_SECONDS = 60
 
 # Process 1. It waits while the agent confines it, and until the gang is ready.
@@ -101,8 +103,17 @@ def init_argv(spec: CommandSpec) -> list[str]:
     return ["/bin/sh", "-c", _INIT, spec.name, *line]
 
 
+def write_accounts(spec: CommandSpec, user: tuple[int, int], of_image: Mapping[str, str]) -> None:
+    """`whoami`, `ssh` and many libraries fail for a user who has no name. The first entry wins."""
+    uid, gid = user
+    entries = {"passwd": f"{uid}:{gid}::{INSIDE}/home:/bin/sh", "group": f"{gid}:"}
+    for name, entry in entries.items():
+        spec.write_etc_file(name, f"gardu:x:{entry}\n{of_image.get(name, '')}")
+
+
 def own_mounts(spec: CommandSpec) -> list[Mount]:
     mounts = [Mount(spec.env_file, INSIDE / "env"), Mount(spec.start_fifo, INSIDE / "start")]
+    mounts += map(spec.etc_file, ACCOUNT_FILES)
     if spec.network == NetworkMode.PRIVATE:
         mounts += [spec.etc_file("hosts"), spec.etc_file("resolv.conf")]
     return [*spec.mounts, *mounts]
@@ -119,23 +130,17 @@ def software_of_the_host() -> list[Path]:
     python |= {Path(folder) for folder in sys.path if folder.endswith("site-packages")}
     # Installed from a checkout, they lie outside it.
     python |= {Path(gardu.__file__).parent, Path(__file__).parents[1]}
-    found: list[Path] = []
-    for path in [*system, *sorted(python)]:
-        if path.exists() and not any(map(path.is_relative_to, found)):
-            found.append(path)
-    return found
+    return outermost(filter(Path.exists, [*system, *sorted(python)]))
 
 
 def to_cover(hidden: Sequence[Path], shown: Sequence[Path]) -> list[Path]:
     """Where the agent's own folders would show through a folder that the job may read."""
-    covered: list[Path] = []
-    for secret in sorted(filter(Path.exists, hidden)):
-        for folder in shown:
-            if secret.is_relative_to(folder.resolve()):
-                place = folder / secret.relative_to(folder.resolve())
-                if not any(map(place.is_relative_to, covered)):
-                    covered.append(place)
-    return covered
+    return outermost(
+        folder / secret.relative_to(folder.resolve())
+        for secret in sorted(filter(Path.exists, hidden))
+        for folder in shown
+        if secret.is_relative_to(folder.resolve())
+    )
 
 
 def try_out(runtime: Runtime, what: str) -> None:

@@ -54,10 +54,7 @@ class SandboxRuntime(isolation.IsolatingRuntime):
         return NetworkMode.NONE if is_service and not spans_nodes else NetworkMode.HOST
 
     def create(self, spec: CommandSpec) -> None:
-        user, group = self.job_user or (os.geteuid(), os.getegid())
-        entries = {"passwd": f"{user}:{group}::{INSIDE}/home:/bin/sh", "group": f"{group}:"}
-        for name, entry in entries.items():
-            spec.write_etc_file(name, f"gardu:x:{entry}\n")
+        isolation.write_accounts(spec, self.job_user or (os.geteuid(), os.getegid()), {})
         self._cgroups[spec.name] = sandbox_cgroups.create(spec.name, spec.limits, self.controllers)
 
     def charge_to(self, name: str, pid: int) -> None:
@@ -69,7 +66,7 @@ class SandboxRuntime(isolation.IsolatingRuntime):
 
     def launch_init(self, spec: CommandSpec) -> Launch:
         shown = [*isolation.software_of_the_host(), *self._exposed]
-        own = [*isolation.own_mounts(spec), spec.etc_file("passwd"), spec.etc_file("group")]
+        own = isolation.own_mounts(spec)
         cgroups = self._cgroups[spec.name]
         own += [Mount(folder, to) for to, folder in sandbox_cgroups.places_inside(cgroups).items()]
         inherited = set(map(Path, _NETWORK_FILES)) - {mount.target for mount in own}

@@ -5,7 +5,7 @@ import os
 import shutil
 import stat
 import subprocess
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import filterfalse
@@ -113,3 +113,12 @@ def matches(path: Sequence[str], pattern: Sequence[str]) -> bool:
         reached = {place for place, part in parts if part == "**"}
         reached |= {place + 1 for place, part in parts if fnmatchcase(name, part)}
     return len(pattern) in reached
+
+
+def outermost(paths: Iterable[Path]) -> list[Path]:
+    """Without any that lies inside an earlier one."""
+    found: list[Path] = []
+    for path in paths:
+        if not any(map(path.is_relative_to, found)):
+            found.append(path)
+    return found
