@@ -21,6 +21,11 @@ def attached(volume_ids: str, spec: JobSpec) -> list[Attached]:
     ]
 
 
+def keep_seconds(spec: JobSpec, retry_count: int) -> int | None:
+    """For how long an attempt is kept if it fails. One that will be tried again is not."""
+    return spec.keep_on_failure if retry_count >= spec.retries else None
+
+
 class Job(Table):
     __tablename__ = "jobs"
     __table_args__ = (Index(None, "org_id", "id"), Index(None, "state", "org_id", "id"))
@@ -94,6 +99,10 @@ class Job(Table):
     @property
     def spec(self) -> JobSpec:
         return self.workload.spec
+
+    @property
+    def keep_seconds(self) -> int | None:
+        return keep_seconds(self.spec, self.retry_count)
 
     def stay_in(self, region: str) -> None:
         """As if its spec had named it, so that its log and its outputs are stored there too."""
@@ -240,6 +249,11 @@ class Attempt(Table):
     def has_own_agents(self) -> bool:
         """Pods or a Slurm allocation, which were made for it and hold their GPUs until they end."""
         return self.nodes[0].agent_id != self.nodes[0].node_id
+
+    @property
+    def is_kept(self) -> bool:
+        """It has failed, and has not been told to stop yet. See `ending/keeping.py`."""
+        return self.reason_code is not None and self.stop_grace_seconds is None
 
     @property
     def has_exited(self) -> bool:

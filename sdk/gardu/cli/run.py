@@ -27,9 +27,10 @@ from gardu.cli.views import (
 from gardu.client.customer import Client
 from gardu.errors import GarduError, InputError
 from gardu.files.code_folder import describe_left_out
-from gardu.models import Job, Sweep
+from gardu.models import Estimate, Job, Sweep
 from gardu.money import format_idr
 from gardu.terminal import print_rows, tell
+from gardu.units import format_seconds
 
 if TYPE_CHECKING:
     from gardu.spec.job import CommonSpec, JobSpec
@@ -80,6 +81,9 @@ def run(
     secrets: common.Secrets = None,
     max_runtime: common.MaxRuntime = None,
     max_cost_idr: common.MaxCost = None,
+    keep_on_failure: Annotated[
+        str | None, Option(help="If it fails, keep it for a look for this long, such as 15m.")
+    ] = None,
     tier: Annotated[str | None, Option(help="The tier: on_demand, or the cheaper spot.")] = None,
     priority: Annotated[int | None, Option(help="Higher goes first, among your own jobs.")] = None,
     region: Annotated[str | None, Option(help="Run only in this region.")] = None,
@@ -142,6 +146,8 @@ def run(
     client = connect()
     # Asked first, so that a job which cannot run is refused before a long upload.
     price = client.estimate(spec)
+    if spec.keep_on_failure and not as_json:
+        tell(_describe_keeping(price, spec.keep_on_failure))
     if estimate:
         print(price.model_dump_json(indent=2) if as_json else describe_price(price))
         return
@@ -221,6 +227,14 @@ def with_code(client: Client, spec: _Spec, beside: Path) -> _Spec:
     if code.left_out:
         tell(describe_left_out(code.left_out))
     return spec.model_copy(update={"code": code.id})
+
+
+def _describe_keeping(price: Estimate, seconds: int) -> str:
+    cost = format_idr(price.price_idr_per_hour * seconds // 3600)
+    return (
+        f"A job that fails is kept for {format_seconds(seconds)}, "
+        f"which costs up to {cost} within its limits."
+    )
 
 
 def _follow(client: Client, job: Job, as_json: bool) -> Job:

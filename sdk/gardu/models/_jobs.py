@@ -100,6 +100,7 @@ class Job(Answer):
     hang_timeout: int
     idle_timeout: int | None
     retries: int
+    keep_on_failure: int | None = None
     exclusive: bool
     image: str | None
     registry_secret: str | None

@@ -194,6 +194,7 @@ class AttemptReport(BaseModel):
     ended_ago_ms: _Milliseconds = 0
     end_unknown: bool = False  # The processes vanished at some time after the last report.
     succeeded: bool = False  # The command exited with 0, and nobody had signalled it.
+    is_kept: bool = False  # It has its `failure`, and is left running for people to get in.
     hogs_memory: bool = False  # If the node goes silent now, this job has used up its memory.
     is_serving: bool = False  # A replica takes requests, or is finishing its last ones.
     quiet_ms: _Milliseconds = 0  # For how long it has been seen to do nothing on this node.
@@ -423,6 +424,7 @@ class Assignment(BaseModel):
     settled_round: int
     inputs: str | None
     outputs: list[str] | None = None
+    keep_seconds: int | None = None  # For how long it is to outlive its command's failure.
     grace_seconds: int
     master_address: str
     master_port: int | None

@@ -320,6 +320,11 @@ class JobSpec(CommonSpec):
     retries: Annotated[Count, Field(le=100)] = Field(
         0, description="New attempts after the job's own failure."
     )
+    keep_on_failure: Period | None = Field(
+        None,
+        description="After its last try has failed, keep the job for this long so that you can get "
+        "in. The time is billed, and counts towards `max_runtime` and `max_cost_idr`.",
+    )
     idle_timeout: Period | None = Field(
         None, description="Stop once all its GPUs, or a notebook's kernels, are idle for so long."
     )
@@ -414,7 +419,7 @@ class JobSpec(CommonSpec):
         trials(self)
 
     def _as_notebook(self) -> Self:
-        for field in ("command", "recipe", "sweep", "inputs", "schedule"):
+        for field in ("command", "recipe", "sweep", "inputs", "schedule", "keep_on_failure"):
             if getattr(self, field) is not None:
                 raise FieldError(field, Message("spec.not_for_notebook"))
         if self.nodes > 1:

@@ -14,7 +14,7 @@ from gardu_agent import workloads
 from gardu_agent.access import gang
 from gardu_agent.access.streams import Streams
 from gardu_agent.access.usage import UsageReader
-from gardu_agent.attempts import checkpoints, ending, launch, preparation
+from gardu_agent.attempts import checkpoints, ending, keeper, launch, preparation
 from gardu_agent.attempts.delivery import Delivery
 from gardu_agent.attempts.failures import diagnosis
 from gardu_agent.attempts.metrics import collector
@@ -58,7 +58,7 @@ class Attempt:
         self._delivery = Delivery(context)
         self._ssh_listener = gang.Listener(context)
         self._background: list[asyncio.Task[None]] = []
-        self._has_checkpoints = self._is_running = self._is_linked = False
+        self._has_checkpoints = self._is_running = self._is_linked = self._is_kept = False
         self._failure: Failure | None = None
         self._master_port: int | None = None
         self._software: Software | None = None
@@ -185,6 +185,8 @@ class Attempt:
             self._in_background(partial(self._uploader.upload_while_running, self._has_exited))
         elif self.workload.saves_checkpoints:
             helpers.append(self._in_background(self._watch_for_checkpoints))
+        if self.assignment.keep_seconds:
+            helpers.append(self._in_background(self._keep_after_failure))
         self._is_running = True
         self._link_if_needed()
         was_watched = self._context.supervisor.is_attached
@@ -227,6 +229,24 @@ class Attempt:
             if not self._context.stopping.is_set():
                 self._stopper.kill_orphaned_ranks()
 
+    async def _keep_after_failure(self) -> None:
+        """The server hears of the failure now, and says when to stop."""
+        context = self._context
+        failure = await keeper.await_failure(context, self.workload)
+        if failure is None:
+            return
+        failure = await ending.check_node(context, self._hardware, failure, was_running=True)
+        failure = self._whose_full_disk(failure)
+        if failure.platform_fault:
+            self.stop(0, failure)
+        else:
+            self._is_kept = not context.stopping.is_set()
+            self._fail(failure)
+
+    def _whose_full_disk(self, failure: Failure) -> Failure:
+        is_others = failure.code == diagnosis.DISK_FULL.code and self.disk_is_full_of_others
+        return diagnosis.DISK_FULL_OF_OTHERS if is_others else failure
+
     async def _start_saving(self) -> None:
         await asyncio.sleep(_SAVING_DELAY_SECONDS)
         await asyncio.to_thread(self._saver.start_volumes)  # If another agent has begun it.
@@ -248,9 +268,7 @@ class Attempt:
         if failure and not failure.platform_fault:
             running = self.phase == Phase.RUNNING
             failure = await ending.check_node(context, self._hardware, failure, was_running=running)
-        if failure and failure.code == diagnosis.DISK_FULL.code and self.disk_is_full_of_others:
-            failure = diagnosis.DISK_FULL_OF_OTHERS
-        self._fail(failure)
+        self._fail(failure and self._whose_full_disk(failure))
 
     def _record_software(self) -> None:
         # An agent that has taken over knows no mounts, and leaves the record as it is.
@@ -345,6 +363,7 @@ class Attempt:
             ended_ago_ms=ended_ago_ns // 10**6,
             end_unknown=self.was_launched and has_ended and status.ended_ns is None,
             succeeded=has_ended and status.exit_code == 0 and not status.interrupted,
+            is_kept=self._is_kept,
             hogs_memory=self.hogs_memory,
             quiet_ms=self.quiet_ms,
             is_serving=self.workload.is_serving and not has_ended,

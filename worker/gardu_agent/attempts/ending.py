@@ -42,21 +42,26 @@ async def read_failure(
     context: AttemptContext, workload: Workload, status: Status, *, was_watched: bool
 ) -> Failure | None:
     """From the exit status, the log and the runtime, which is cleaned up on the way."""
-    log_tail = _log_tail(context) if status.exit_code else ""
-    failure = diagnosis.diagnose(
+    failure = diagnose(context, workload, status, was_watched=was_watched)
+    runtime, is_oom = context.node.runtime, failure and failure.code == "out_of_memory"
+    if failure and is_oom and status.saw_oom_kill and isinstance(runtime, PodRuntime):
+        failure = runtime.with_memory_limit(failure)
+    runtime_failure = await clean_runtime(context, _log_tail(context) if status.exit_code else "")
+    if failure and not failure.platform_fault:
+        return runtime_failure or failure
+    return failure
+
+
+def diagnose(
+    context: AttemptContext, workload: Workload, status: Status, *, was_watched: bool
+) -> Failure | None:
+    return diagnosis.diagnose(
         status,
-        log_tail,
+        _log_tail(context) if status.exit_code else "",
         was_watched=was_watched,
         is_isolated=context.node.runtime.is_isolated,
         failed_lines=workload.failed_lines() if status.exit_code else (),
     )
-    runtime, is_oom = context.node.runtime, failure and failure.code == "out_of_memory"
-    if failure and is_oom and status.saw_oom_kill and isinstance(runtime, PodRuntime):
-        failure = runtime.with_memory_limit(failure)
-    runtime_failure = await clean_runtime(context, log_tail)
-    if failure and not failure.platform_fault:
-        return runtime_failure or failure
-    return failure
 
 
 async def check_node(

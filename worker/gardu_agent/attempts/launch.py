@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gardu.protocol.agent import Assignment
 from gardu_agent.access.gang import describe, members_of
+from gardu_agent.attempts import keeper
 from gardu_agent.caches import lending
 from gardu_agent.command import RuntimeCommand
 from gardu_agent.context import AttemptContext
@@ -35,6 +36,8 @@ def start(
         known |= {name: env[name] for name in known.keys() & env.keys()}
         spec = replace(spec, command=variables.expand_argv(spec.command, known | fixed))
     describe(context, members, defaults | env | fixed)
+    if job.keep_seconds:
+        spec = replace(spec, command=keeper.around(context, spec.command))
     launch = runtime.launch(spec, defaults | env | secrets | fixed, layers_in(context.mounts))
     # For the agent that takes over, if this one dies.
     saved = job.model_dump_json(exclude={"secrets", "registry_login"})

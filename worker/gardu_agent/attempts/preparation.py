@@ -62,6 +62,7 @@ async def prepare(context: AttemptContext, workload: Workload) -> tuple[RuntimeC
         masks=masks_of({**job.secrets, **program.secrets}),
         prefix=context.log_prefix,
         survives_limits=workload.survives_limits,
+        has_keeper=bool(job.keep_seconds),
     )
     return RuntimeCommand(node.runtime, spec, context.supervisor, options, context.network), program
 

@@ -93,6 +93,7 @@ class Options:
     masks: list[bytes] = field(repr=False)
     prefix: str = ""  # For each line of the log.
     survives_limits: bool = False  # It goes on when a limit has cost it one of its processes.
+    has_keeper: bool = False  # The command runs under `attempts/keeper.py`.
 
 
 @dataclass(frozen=True)

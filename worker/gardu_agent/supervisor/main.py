@@ -19,7 +19,13 @@ from contextlib import suppress
 
 from gardu_agent.limits import cgroup
 from gardu_agent.supervisor.log_writer import Log
-from gardu_agent.supervisor.process_tree import descendants, first_process, libc
+from gardu_agent.supervisor.process_tree import (
+    KEEPER_NAME,
+    descendants,
+    first_process,
+    is_shell_named,
+    libc,
+)
 
 _PR_SET_CHILD_SUBREAPER = 36
 # How long leftovers get after the command itself has ended: enough for `tee` to finish.
@@ -140,7 +146,8 @@ class Supervisor:
         if was_killed or not self._launch["survives_limits"]:
             self._record(passed_limit=self._passed_limit)
             self._interrupted = True  # Even if the command has ended with 0.
-            self._stop(0)
+            if not self._launch["has_keeper"]:  # Or the agent reports it, and the job is kept.
+                self._stop(0)
 
     def _killed_unseen(self, oom_kills: int) -> tuple[str, int] | None:
         """If the kernel kills process 1, the engine may remove the cgroup before it is read."""
@@ -263,12 +270,15 @@ class Supervisor:
         for pid, (parent, group) in descendants(root).items():
             # Only at first for the group: what a handler starts later is its way of cleaning up.
             if pid not in self._terminated and (
-                parent == root or (is_first and group == own_group)
+                parent == root or (is_first and group == own_group) or self._is_keeper(parent)
             ):
                 self._terminated.add(pid)
                 with suppress(OSError):
                     if not _is_output_filter(pid):
                         os.kill(pid, signal.SIGTERM)
+
+    def _is_keeper(self, pid: int) -> bool:
+        return bool(self._launch["has_keeper"]) and is_shell_named(pid, KEEPER_NAME)
 
     def _kill(self, due_at: float) -> None:
         argv = self._launch["kill_argv"]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 libc = ctypes.CDLL(None)
+KEEPER_NAME = "gardu-keeper"
 
 
 def descendants(root: int) -> dict[int, tuple[int, int]]:
@@ -32,9 +33,14 @@ def inner_pid(pid: int) -> int:
 def first_process(box: str) -> int | None:
     """Process 1 of the container or sandbox of this name, which is its shell's `$0`."""
     for name in filter(str.isdigit, os.listdir("/proc")):
-        if _read(name, "cmdline").split(b"\0")[3:4] == [box.encode()] and inner_pid(int(name)) == 1:
+        if is_shell_named(int(name), box) and inner_pid(int(name)) == 1:
             return int(name)
     return None
+
+
+def is_shell_named(pid: int, name: str) -> bool:
+    """As in `sh -c SCRIPT NAME`."""
+    return _read(str(pid), "cmdline").split(b"\0")[3:4] == [name.encode()]
 
 
 @contextmanager

@@ -91,5 +91,5 @@ class Watchdog:
         undelivered.expire(platform)
         longest_stop_seconds = platform.settings.max_grace_seconds + states.KILL_TIMEOUT_SECONDS
         is_new = listened.total_seconds() < longest_stop_seconds
-        repairs.enforce_deadlines(platform, queued_only=is_new)
+        repairs.enforce_deadlines(platform, judges_nodes=not is_new)
         self._last_look_at = looked_at  # Not now, or a freeze since then would pass for listening.

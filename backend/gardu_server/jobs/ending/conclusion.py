@@ -55,7 +55,7 @@ def conclude(tx: Tx, attempt: Attempt) -> None:
         job.region = job.region or inventory.region_of(tx, attempt.nodes[0].node_id)
     if job.exit_code is None:
         job.exit_code = attempt.exit_code
-    if job.cancel_requested:
+    if _is_cancelled(attempt):
         states.move(tx, job, "cancelled", "cancelled", message, is_reason=True)
     elif not _take_another_try(tx, job, attempt):
         if attempt.blame == Blame.PLATFORM:
@@ -70,8 +70,14 @@ def conclude(tx: Tx, attempt: Attempt) -> None:
         states.move(tx, job, "queued", code, message, is_reason=True)
 
 
+def _is_cancelled(attempt: Attempt) -> bool:
+    """To cancel a job that is kept after its failure only ends the keeping."""
+    was_kept = attempt.job.keep_seconds is not None and attempt.blame == Blame.JOB
+    return attempt.job.cancel_requested and not was_kept
+
+
 def _reason(tx: Tx, attempt: Attempt) -> Message:
-    message = outcomes.CANCELLED.message if attempt.job.cancel_requested else attempt.reason_message
+    message = outcomes.CANCELLED.message if _is_cancelled(attempt) else attempt.reason_message
     reminder = undelivered.reminder(tx, attempt.id)
     if message and not reminder:
         return message

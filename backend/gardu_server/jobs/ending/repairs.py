@@ -9,7 +9,7 @@ from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import nodes, provisioning
 from gardu_server.identity.permissions import lock_org
 from gardu_server.jobs import attempts, dependencies, outcomes, states
-from gardu_server.jobs.ending import stopping
+from gardu_server.jobs.ending import keeping, stopping
 from gardu_server.jobs.models import Job
 from gardu_server.jobs.outcomes import Blame, Outcome
 
@@ -27,7 +27,7 @@ def leave_unfit_nodes(platform: Platform) -> None:
                 stopping.abandon(tx, attempt, node, outcomes.not_provided(node, code, message))
             elif found.is_gone:
                 stopping.abandon(tx, attempt, node, outcomes.node_lost(node))
-            elif attempt.reason_code or node.phase >= Phase.EXITED:
+            elif attempt.stop_grace_seconds is not None or node.phase >= Phase.EXITED:
                 continue
             elif found.is_draining:
                 message = Message("jobs.drained", node=node.node_name)
@@ -38,10 +38,12 @@ def leave_unfit_nodes(platform: Platform) -> None:
                 stopping.stop(tx, attempt, fault)
 
 
-def enforce_deadlines(platform: Platform, *, queued_only: bool = False) -> None:
+def enforce_deadlines(platform: Platform, *, judges_nodes: bool = True) -> None:
     with platform.read() as tx:
         query = select(Job.org_id, Job.id).where(Job.deadline_at <= tx.now)
-        overdue = tx.execute(query.filter_by(state="queued") if queued_only else query).all()
+        if not judges_nodes:  # These two wait for the clock alone.
+            query = query.where((Job.state == "queued") | (Job.reason_code == keeping.KEPT))
+        overdue = tx.execute(query).all()
     for org_id, job_id in overdue:
         with suppress_and_log("deadline", job_id=job_id), platform.write() as tx:
             lock_org(tx, org_id)
@@ -62,6 +64,9 @@ def _time_out(tx: Tx, job: Job) -> None:
         states.move(tx, job, "failed", "queue_timeout", message, is_reason=True)
         return
     attempt = attempts.current(tx, job)
+    if attempt.is_kept:
+        keeping.end(tx, attempt)
+        return
     if job.state in ("provisioning", "starting"):
         outcome = outcomes.platform_fault("start_timeout", Message("jobs.start_timeout"))
         stopping.stop(tx, attempt, outcome)

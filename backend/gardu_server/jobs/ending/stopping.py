@@ -10,7 +10,7 @@ from gardu_server.core import metrics
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import allocations, nodes
 from gardu_server.jobs import attempts, outcomes, states
-from gardu_server.jobs.ending import conclusion, undelivered
+from gardu_server.jobs.ending import conclusion, keeping, undelivered
 from gardu_server.jobs.models import Attempt, AttemptNode, Job
 from gardu_server.jobs.outcomes import Blame, Outcome
 
@@ -36,6 +36,10 @@ def stop(tx: Tx, attempt: Attempt, outcome: Outcome, *, heard_ms: int | None = N
     if attempt.closed_at:
         return
     job = attempt.job
+    if attempt.is_kept:
+        if outcome.blame != Blame.JOB:  # Why it is kept no longer.
+            states.record_event(tx, job, outcome.code, outcome.message)
+        keeping.end(tx, attempt)
     is_first = attempt.reason_code is None
     if is_first or _is_root_cause(attempt, outcome, heard_ms):
         attempt.reason_code, attempt.reason_message = outcome.code, outcome.message
@@ -103,6 +107,8 @@ def settle(tx: Tx, attempt: Attempt) -> None:
     """Once every command has ended, free the GPUs. Once every node is done, close the attempt."""
     if attempt.closed_at or not attempt.has_exited:
         return
+    if attempt.is_kept:
+        keeping.end(tx, attempt)
     job, is_done = attempt.job, all(node.phase == Phase.DONE for node in attempt.nodes)
     if attempt.is_timed_by_pods:  # It is billed until its pods are gone, and closed then.
         if (is_done and allocations.end_gang(tx, attempt.id)) or job.deadline_at is None:

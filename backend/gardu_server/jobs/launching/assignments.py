@@ -14,7 +14,14 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet import outbound
 from gardu_server.identity import secrets
 from gardu_server.jobs import logs, outcomes, workloads
-from gardu_server.jobs.models import Attempt, AttemptNode, Job, attached, devices_on_agent
+from gardu_server.jobs.models import (
+    Attempt,
+    AttemptNode,
+    Job,
+    attached,
+    devices_on_agent,
+    keep_seconds,
+)
 from gardu_server.jobs.outcomes import Blame
 from gardu_server.storage.volumes import writers
 
@@ -33,6 +40,7 @@ _ASSIGNED = (
     .add_columns(Attempt.master_address, Attempt.master_port, Attempt.released_at)
     .add_columns(Attempt.stop_grace_seconds, Attempt.reason_code, Attempt.log_limit_bytes)
     .add_columns(Job.stored_spec.label("stored_spec"), Job.service, Job.is_retiring)
+    .add_columns(Job.retry_count)
     .add_columns(Job.volume_ids, Job.grace_seconds, AttemptNode.needs_links)
     .add_columns(Attempt.has_private_network, Attempt.network_key, Job.max_mbit_per_s)
     .add_columns(Job.pinned_packages)
@@ -112,6 +120,7 @@ def _assignment(tx: Tx, row: Any) -> Assignment:
         stores_checkpoints=row.stores_checkpoints,
         begun_round=row.begun_round,
         settled_round=row.settled_round,
+        keep_seconds=keep_seconds(spec, row.retry_count),
         grace_seconds=row.grace_seconds,
         master_address=row.master_address or "",
         master_port=row.master_port,
@@ -119,7 +128,7 @@ def _assignment(tx: Tx, row: Any) -> Assignment:
         may_start=row.released_at is not None,
         stop_grace_seconds=_stop_grace_seconds(tx, row, workload),
         has_private_network=row.has_private_network,
-        wants_stacks=row.reason_code == outcomes.HUNG,
+        wants_stacks=row.reason_code == outcomes.HUNG and row.stop_grace_seconds is not None,
         cut_off_seconds=tx.settings.cut_off_seconds,
         mtbf_seconds=round(node_mtbf_seconds(tx) / spec.nodes),
         log_received_bytes=row.log_received_bytes or 0,

@@ -13,7 +13,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity.permissions import lock_org
 from gardu_server.jobs import attempts, logs, network, outcomes, states
-from gardu_server.jobs.ending import stopping, undelivered
+from gardu_server.jobs.ending import keeping, stopping, undelivered
 from gardu_server.jobs.models import Attempt, AttemptNode, devices_on_agent
 from gardu_server.jobs.outcomes import Blame, Outcome
 from gardu_server.jobs.reporting import curves
@@ -80,7 +80,11 @@ def _apply(tx: Tx, node_id: str, report: AttemptReport) -> None:
     sent_too_much = _record_traffic(tx, attempt, node, report)
 
     is_held = attempt.released_at is None and attempt.reason_code is None
-    if outcome := _failure(attempt, node, report) or sent_too_much:
+    failure = _failure(attempt, node, report)
+    if failure and keeping.applies(attempt, report, failure):
+        keeping.keep(tx, attempt, failure)
+        failure = None
+    if outcome := failure or sent_too_much:
         stopping.stop(tx, attempt, outcome, heard_ms=node.elapsed_ms)
     elif is_held and all(member.phase == Phase.READY for member in attempt.nodes):
         attempt.released_at = tx.now
@@ -143,7 +147,7 @@ def _record_traffic(
         return None
     node.outbound_bytes = report.outbound_bytes
     has_grown = report.outbound_bytes // _TRAFFIC_STEP_BYTES > known_bytes // _TRAFFIC_STEP_BYTES
-    if has_grown and report.phase < Phase.EXITED and attempt.reason_code is None:
+    if has_grown and report.phase < Phase.EXITED and attempt.stop_grace_seconds is None:
         return network.past_its_limit(tx, attempt.job)
     return None
 
@@ -243,7 +247,7 @@ def _is_idle(tx: Tx, attempt: Attempt) -> bool:
 
 def stop_as_idle(tx: Tx, attempt_id: str) -> None:
     attempt = attempts.lock(tx, attempt_id)
-    if attempt.job.state == "running" and attempt.ended_at is None:
+    if attempt.job.state == "running" and attempt.ended_at is None and not attempt.is_kept:
         message = Message("jobs.idle", seconds=attempt.job.workload.gpu_idle_seconds)
         stopping.stop(tx, attempt, Outcome("idle", message, Blame.NOBODY))
 

@@ -100,7 +100,7 @@ def _carry_out(platform: Platform, loaded: snapshot_reader.Loaded, decided: Plan
             if cause is StopReason.GIVES_WAY:  # The plan names it until it has gone.
                 stopping.give_way(tx, attempt)
                 continue
-            if attempt.reason_code is None and attempt.ended_at is None:
+            if attempt.stop_grace_seconds is None and attempt.ended_at is None:
                 stopping.stop(tx, attempt, _OUTCOMES[cause])
             tx.wake(bus.SCHEDULER)
     return bool(decided.waits)

@@ -54,7 +54,7 @@ _terms_of = attrgetter(
 )
 _WAITING = select(*attrgetter(*_Queued._fields)(Job)).where(Job.state == "queued").order_by(Job.id)
 _HOLDS_GPUS = Attempt.closed_at.is_(None) & Attempt.freed_at.is_(None)
-_IS_STOPPING = Attempt.reason_code.is_not(None) | Attempt.ended_at.is_not(None)
+_IS_STOPPING = Attempt.stop_grace_seconds.is_not(None) | Attempt.ended_at.is_not(None)
 _RUNNING = (
     select(Attempt.id, Attempt.reservation_id, Attempt.started_at, _IS_STOPPING)
     .add_columns(*attrgetter(*_Placed._fields)(Job))
