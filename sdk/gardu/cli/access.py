@@ -15,7 +15,7 @@ from gardu.cli.common import connect, resolve_job
 from gardu.cli.jobs import JobId
 from gardu.client.customer import Client
 from gardu.errors import GarduError, InputError
-from gardu.models import Job
+from gardu.models import DevMachine, Job
 from gardu.terminal import tell
 
 app = typer.Typer()
@@ -45,6 +45,13 @@ def running_job(client: Client, job_id: str) -> Job:
     return job
 
 
+def dev_machine(client: Client, name: str) -> DevMachine:
+    for machine in client.dev_machines():
+        if machine.name == name:
+            return machine
+    raise InputError(f"you have no dev machine named {name}; 'gardu dev --list' shows them")
+
+
 def listen_locally(port: int) -> socket.socket:
     try:
         return socket.create_server(("127.0.0.1", port))
@@ -66,6 +73,10 @@ def exec_(
 @app.command()
 def ssh(job_id: JobId, node: Node = 0) -> None:
     """Open a shell inside a running job."""
+    open_shell(job_id, node)
+
+
+def open_shell(job_id: str, node: int = 0) -> None:
     _run_session(job_id, node, 'exec "$SHELL"', has_terminal=sys.stdin.isatty())
 
 
@@ -90,11 +101,14 @@ def ssh_config(job_id: JobId) -> None:
     """Print the OpenSSH configuration for `ssh`, `scp`, `rsync` and VS Code."""
     client = connect()
     job = client.job(resolve_job(client, job_id))
-    for node in range(job.nodes):
+    targets_by_host = {f"{job.id} {job.id}-0": [job.id, "--node=0"]}
+    targets_by_host |= {f"{job.id}-{n}": [job.id, f"--node={n}"] for n in range(1, job.nodes)}
+    if job.kind == "dev" and any(one.job.id == job.id for one in client.dev_machines()):
+        targets_by_host[f"{job.name}.gardu"] = [job.name, "--dev"]  # The same at every start.
+    for host, target in targets_by_host.items():
         # Without -P, a file such as queue.py in the folder where `ssh` is run would be imported.
-        proxy = [sys.executable, "-P", "-m", "gardu", "ssh-proxy", job.id, f"--node={node}"]
-        proxy.append(f"--url={client.url}")
-        print(f"Host {job.id} {job.id}-0" if node == 0 else f"Host {job.id}-{node}")
+        proxy = [sys.executable, "-P", "-m", "gardu", "ssh-proxy", *target, f"--url={client.url}"]
+        print(f"Host {host}")
         print(f"    ProxyCommand {shlex.join(proxy).replace('%', '%%')}")
         print("    User gardu")
         print("    # The server's certificate vouches for the job, whose key is new at each start.")
@@ -106,7 +120,10 @@ def ssh_config(job_id: JobId) -> None:
 
 @app.command(hidden=True)
 def ssh_proxy(
-    job_id: JobId, url: Annotated[str, Option(help="The server's address.")], node: Node = 0
+    job_id: JobId,
+    url: Annotated[str, Option(help="The server's address.")],
+    node: Node = 0,
+    is_dev: Annotated[bool, Option("--dev", help="It is a dev machine's name.")] = False,
 ) -> None:
     """Carry OpenSSH's connection, as the `ProxyCommand` that `ssh-config` prints."""
     import asyncio
@@ -116,7 +133,8 @@ def ssh_proxy(
     from gardu.protocol.splicing import splice
 
     async def carry(client: Client) -> None:
-        async with client.link_to(running_job(client, job_id).id, node) as link:
+        job = running_job(client, _started_job_id(client, job_id) if is_dev else job_id)
+        async with client.link_to(job.id, node) as link:
             stream, _ = await link.open(SSH)
             await splice(StdioChannel(), stream)
 
@@ -124,6 +142,14 @@ def ssh_proxy(
         raise InputError(f"this job is at {url}, and GARDU_URL names another server")
     with Client(url) as client:
         asyncio.run(carry(client))
+
+
+def _started_job_id(client: Client, name: str) -> str:
+    """It does not resume the machine, or an editor that reconnects would never let it rest."""
+    job = dev_machine(client, name).job
+    if job.finished_at:
+        raise GarduError(f"{name} is stopped; resume it with: gardu dev {name}")
+    return job.id
 
 
 @app.command()

@@ -26,6 +26,12 @@ KeyId = Annotated[str, Argument(help="The key's id.")]
 KeyName = Annotated[str, Argument(help="A name by which to know the key.")]
 TopUpId = Annotated[str, Argument(help="The top-up's id.")]
 GpuType = Annotated[str | None, Option(help="The type of GPU. `gardu prices` lists them.")]
+IdleTimeout = Annotated[
+    str | None, Option(help="Stop after it has been idle this long. By default, 30m.")
+]
+Packages = Annotated[
+    list[str] | None, Option("--package", help="A package for pip to install. Repeatable.")
+]
 Project = Annotated[str | None, Option(help="The project that pays.")]
 MaxRuntime = Annotated[str | None, Option(help="Stop after this long, such as 90m.")]
 MaxCost = Annotated[

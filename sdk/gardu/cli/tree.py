@@ -68,6 +68,7 @@ def _add_all(app: typer.Typer) -> None:
         admin,
         billing,
         compare,
+        dev,
         endpoints,
         finance,
         fleet,
@@ -104,7 +105,7 @@ def _add_all(app: typer.Typer) -> None:
     app.add_typer(secrets.app, name="secret")
     app.add_typer(volumes.app, name="volume")
     app.add_typer(storage.app, name="storage")
-    for commands in plan, run, notebook, jobs, compare, access, stacks, top, recipes:
+    for commands in plan, run, dev, notebook, jobs, compare, access, stacks, top, recipes:
         app.add_typer(commands.app)
     app.add_typer(endpoints.top)
     app.add_typer(account.app)

@@ -217,6 +217,10 @@ class Client:
         route, params = path("/v1/sweeps/{}/comparison", sweep_id), {"metric": metric, "goal": goal}
         return self._http.call(models.Comparison, "GET", route, params=params)
 
+    def dev_machines(self) -> Iterator[models.DevMachine]:
+        """Your own, running or stopped."""
+        return self._http.items(models.DevMachine, "/v1/dev-machines")
+
     def secrets(self) -> Iterator[models.Secret]:
         """Their names. A value is never returned."""
         return self._http.items(models.Secret, "/v1/secrets")

@@ -27,10 +27,11 @@ def upload(
     copied: Copied,
     *,
     keep_links: bool,
+    includes: Callable[[Path], bool] | None,
     on_progress: OnProgress | None,
 ) -> None:
     """Everything is checked before anything is sent."""
-    found = _Walk(source, keep_links, copied).everything(path)
+    found = _Walk(source, keep_links, includes, copied).everything(path)
     total_bytes = 0
     with closing(Spool[_Found]()) as changed:
         for one, stored in _paired(found, mover.entries(path=path)):
@@ -86,7 +87,14 @@ class _Walk:
     A snapshot in a Hugging Face cache, for one, is made of such links.
     """
 
-    def __init__(self, source: Path, keep_links: bool, copied: Copied) -> None:
+    def __init__(
+        self,
+        source: Path,
+        keep_links: bool,
+        includes: Callable[[Path], bool] | None,
+        copied: Copied,
+    ) -> None:
+        self._includes = includes
         self._source, self._keep_links, self._copied = str(source), keep_links, copied
 
     def everything(self, path: str) -> Iterator[_Found]:
@@ -100,6 +108,8 @@ class _Walk:
         """`inner` is the folder's path below the last of `tops`, to which links have led."""
         with os.scandir(folder) as listing:
             names = [(one.name, _may_be_folder(one)) for one in listing]
+        if self._includes:
+            names = [pair for pair in names if self._includes(Path(folder, pair[0]))]
         # What a folder holds is sorted as "name/", which may come long after the folder itself.
         steps = [(name, name) for name, _ in names]
         steps += [(f"{name}/", name) for name, may_be_folder in names if may_be_folder]

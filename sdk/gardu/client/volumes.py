@@ -1,6 +1,6 @@
 """The client's `volumes`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
 from os import PathLike
@@ -72,12 +72,14 @@ class VolumeClient:
         *,
         on_progress: OnProgress | None = None,
         keep_links: bool = False,
+        includes: Callable[[Path], bool] | None = None,
         copied: Copied | None = None,
     ) -> dict[str, int]:
         """Copy a file to `path`, or what a folder holds to below it. Return the sizes by path.
 
         A file keeps its name if `path` is a folder. Repeating a broken copy resumes it.
         A link that leaves the folder is followed, unless you `keep_links`.
+        `includes` is asked about each file and folder below `source`.
         For a huge tree, pass a `Copied`: it then counts the files, and nothing is listed.
         """
         source, is_folder, path = Path(source), path.endswith("/"), path_in_volume(path)
@@ -88,7 +90,13 @@ class VolumeClient:
             path = tree.join(path, source.name)
         copied = copied or Copied(sizes_by_path={})
         tree_upload.upload(
-            self._mover(name), source, path, copied, keep_links=keep_links, on_progress=on_progress
+            self._mover(name),
+            source,
+            path,
+            copied,
+            keep_links=keep_links,
+            includes=includes,
+            on_progress=on_progress,
         )
         return copied.sizes_by_path or {}
 

@@ -77,6 +77,7 @@ from gardu.models._jobs import (
     CurvePoint as CurvePoint,
     Estimate as Estimate,
     DeliveryProgress as DeliveryProgress,
+    DevMachine as DevMachine,
     Goodput as Goodput,
     Job as Job,
     JobEvent as JobEvent,

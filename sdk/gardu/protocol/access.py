@@ -14,6 +14,8 @@ PEERS = "/peers"  # It writes the ids of all API processes on a line, whenever t
 REPLICA = "/replica"  # The agent writes a `ReplicaState`, whenever it changes.
 CHECK_HEALTH = b"?"  # On that stream: a request has failed. The agent answers with the state.
 
+DEV_WORK_FOLDER = "work"  # In a dev machine's home. Its sessions start there.
+
 PROCESS_HEADER = "Gardu-Process"  # The id of the API process that an agent has reached.
 CONNECTED_HEADER = "Gardu-Connected"  # Those that it has reached already.
 

@@ -403,6 +403,7 @@ class Assignment(BaseModel):
     job_folders: list[JobFolder] = []
     service: Service | None
     is_notebook: bool
+    dev_idle_seconds: int | None = None  # Set for a dev machine.
     is_retiring: bool  # A replica is to finish its requests, and take no more.
     needs_links: bool = False  # Somebody has asked to get in.
     # These two are sent only until the command has started, and are never saved on the node.

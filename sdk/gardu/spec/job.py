@@ -53,6 +53,7 @@ from gardu.spec.volume_entry import VolumeEntry
 # Linux refuses to start a program when one argument or variable passes 128 KiB.
 MAX_ARGUMENT_BYTES = 100_000
 _MOST_SWEEP_BYTES = 32 * 2**20  # Of all of a sweep's jobs together.
+LONGEST_DEV_NAME = 40  # It is part of a volume's name, and of a host's.
 PLATFORM_VARIABLES = frozenset(
     {
         "CUDA_VISIBLE_DEVICES",
@@ -281,7 +282,7 @@ class JobSpec(CommonSpec):
 
     name: Name = Field("job", description="The name shown in lists.")
     kind: Annotated[
-        Literal["training", "inference", "batch", "notebook"], BeforeValidator(_keyword)
+        Literal["training", "inference", "batch", "notebook", "dev"], BeforeValidator(_keyword)
     ] = Field(
         "training", description="What sort of work it is. All kinds are scheduled and billed alike."
     )
@@ -326,7 +327,9 @@ class JobSpec(CommonSpec):
         "in. The time is billed, and counts towards `max_runtime` and `max_cost_idr`.",
     )
     idle_timeout: Period | None = Field(
-        None, description="Stop once all its GPUs, or a notebook's kernels, are idle for so long."
+        None,
+        description="Stop once all its GPUs, a notebook's kernels, or a dev machine, are idle for "
+        "so long.",
     )
     resume_from: Name | None = Field(
         None,
@@ -394,6 +397,8 @@ class JobSpec(CommonSpec):
     def _one_thing_to_run(self) -> Self:
         if self.kind == "notebook":
             return self._as_notebook()
+        if self.kind == "dev":
+            return self._as_dev_machine()
         if self.command is None and self.recipe is None:
             raise FieldError("command", Message("spec.command_required"))
         if self.command is not None and self.recipe is not None:
@@ -419,12 +424,25 @@ class JobSpec(CommonSpec):
         trials(self)
 
     def _as_notebook(self) -> Self:
+        self._require_interactive(Message("spec.not_for_notebook"), Message("spec.notebook_nodes"))
+        return self
+
+    def _as_dev_machine(self) -> Self:
+        self._require_interactive(Message("spec.not_for_dev"), Message("spec.dev_nodes"))
+        is_plain = re.fullmatch(r"[a-z0-9]([a-z0-9_-]*[a-z0-9])?", self.name)
+        if not is_plain or len(self.name) > LONGEST_DEV_NAME:
+            raise FieldError("name", Message("spec.dev_name", most=LONGEST_DEV_NAME))
+        home = next(iter(self.volume_entries), None)
+        if home is None or home.folder or not home.is_writable:
+            raise FieldError("volumes", Message("spec.dev_needs_home"))
+        return self
+
+    def _require_interactive(self, does_not_apply: Message, must_be_one: Message) -> None:
         for field in ("command", "recipe", "sweep", "inputs", "schedule", "keep_on_failure"):
             if getattr(self, field) is not None:
-                raise FieldError(field, Message("spec.not_for_notebook"))
+                raise FieldError(field, does_not_apply)
         if self.nodes > 1:
-            raise FieldError("nodes", Message("spec.notebook_nodes"))
-        return self
+            raise FieldError("nodes", must_be_one)
 
 
 class Trial(NamedTuple):

@@ -10,6 +10,7 @@ from gardu.messages import Message, verbatim
 from gardu.protocol.agent import REFUSAL_FILE, Service
 from gardu_agent import workloads
 from gardu_agent.workloads.command import Command
+from gardu_agent.workloads.dev_machine import DevMachine
 from gardu_agent.workloads.notebook import Notebook
 from gardu_agent.workloads.recipe import Recipe, refusal
 from gardu_agent.workloads.replica import Replica
@@ -19,7 +20,7 @@ SERVICE = Service(endpoint="chat", has_port=False, port=None, health_path="/", s
 
 
 def context_of(**fields):
-    job = {"recipe": None, "service": None, "is_notebook": False} | fields
+    job = {"recipe": None, "service": None, "is_notebook": False, "dev_idle_seconds": None} | fields
     return SimpleNamespace(assignment=SimpleNamespace(**job), variables={})
 
 
@@ -29,6 +30,7 @@ def context_of(**fields):
         ({}, Command, False, False),
         ({"recipe": "{}"}, Recipe, False, False),
         ({"is_notebook": True}, Notebook, True, False),
+        ({"dev_idle_seconds": 60}, DevMachine, True, False),
         ({"service": SERVICE}, Replica, True, False),
         ({"service": SERVICE, "recipe": "{}"}, Replica, True, True),
     ],

@@ -3,9 +3,10 @@
 import pytest
 
 from gardu.protocol.agent import Failure
+from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import service
 from tests.support.recovery import on_sqlite
-from tests.support.world import SYSTEM
+from tests.support.world import PRICE_IDR
 
 pytestmark = on_sqlite
 KEPT = ("running", "kept_after_failure")
@@ -43,10 +44,7 @@ def test_a_gang_is_kept_whole_on_the_meter_and_then_fails_for_its_root_cause(wor
     fail(world.nodes[1], job_id)
     world.run_for(55, 5)
     assert status(customer, job_id) == KEPT
-    assert [node.process_of(job_id).assignment.stop_grace_seconds for node in world.nodes] == [
-        None,
-        None,
-    ]
+    assert {n.process_of(job_id).assignment.stop_grace_seconds for n in world.nodes} == {None}
     job = customer.job(job_id)
     terms, cause = job.reason.message.splitlines()
     assert f"Rp{16 * job.price_idr_per_gpu_hour:,} an hour".replace(",", ".") in terms
@@ -61,10 +59,7 @@ def test_a_gang_is_kept_whole_on_the_meter_and_then_fails_for_its_root_cause(wor
 @pytest.mark.parametrize("end", ["cancel", "max_runtime", "wallet", "preempt", "spot", "lost node"])
 def test_whatever_stops_a_job_ends_its_keeping_and_leaves_its_failure(new_world, end):
     world = new_world(hold_seconds=10)
-    idr_per_second = (
-        16 * world.customer().client.estimate({"command": "x"}).price_idr_per_hour / 3600
-    )
-    customer = world.customer(int(40 * idr_per_second)) if end == "wallet" else world.customer()
+    customer = world.customer(40 * 16 * PRICE_IDR // 3600 if end == "wallet" else 10**7)
     limits = {"max_runtime": {"max_runtime": 30}, "spot": {"tier": "spot"}}.get(end, {})
     job_id = customer.start(keep_on_failure="1h", **GANG, **limits)
     fail(world.nodes[0], job_id)

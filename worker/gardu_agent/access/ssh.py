@@ -8,11 +8,20 @@ from contextlib import suppress
 
 from gardu_agent.context import AttemptContext
 from gardu_agent.runtimes.agent_python import PRELOAD_ASIDE
+from gardu_agent.storage.workspace import Workspace
 
 SERVER_MODULE = "gardu_agent.access.in_job.server"
 _SOCKET_NAME = ".gardu-ssh"  # In TMPDIR.
 _START_SECONDS = 60  # The job may be using all of its processors.
 _POLL_SECONDS = 0.02
+
+
+def typed_at_ns(workspace: Workspace) -> int:
+    """The server touches its socket at each key. From outside, a key looks like a heartbeat."""
+    try:
+        return (workspace.tmp / _SOCKET_NAME).lstat().st_mtime_ns
+    except OSError:
+        return 0
 
 
 class Connector:
@@ -40,10 +49,11 @@ class Connector:
     def _server_argv(self) -> list[str]:
         context, workspace = self._context, self._context.workspace
         job, node = context.assignment, context.node
+        home = workspace.home_link.readlink() if job.dev_idle_seconds else workspace.home
         seen_by_job = [
             context.mount_of(workspace.tmp, "/tmp").target / _SOCKET_NAME,
             context.mount_of(workspace.env_file, "env").target,
-            context.mount_of(workspace.home, "home").target,
+            context.mount_of(home, "home").target,
             context.mount_of(workspace.gang, "gang").target,
         ]
         python = node.runtime.module_argv(SERVER_MODULE, job, node.gpus_of(job))

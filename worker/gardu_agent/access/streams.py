@@ -6,7 +6,7 @@ from contextlib import suppress
 from pydantic import BaseModel
 
 from gardu.protocol.access import REPLICA, SSH, STACKS, USAGE, port_of
-from gardu.protocol.splicing import SocketChannel, carry
+from gardu.protocol.splicing import carry
 from gardu.protocol.streams import Refused, Stream
 from gardu_agent.access import ssh, stacks
 from gardu_agent.access.links import Links
@@ -54,10 +54,11 @@ class Streams:
         await handling
 
     async def _lead(self, stream: Stream) -> None:
+        channel_to = self._workload.channel_to
         if port := port_of(stream.target):
-            await carry(stream, SocketChannel(await self._context.ports.connect(port)))
+            await carry(stream, channel_to(await self._context.ports.connect(port)))
         elif stream.target == SSH:
-            await carry(stream, SocketChannel(await self._ssh.connect()))
+            await carry(stream, channel_to(await self._ssh.connect()))
         elif stream.target == STACKS:
             await self._send_stacks(stream)
         elif stream.target == USAGE:

@@ -80,9 +80,9 @@ def _set_by_gardu(
     defaults |= _thread_counts(context, spec)
     defaults |= {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
     fixed = (gang | devices) | {
-        **context.variables,
         "GARDU_MTBF_SECONDS": assignment.mtbf_seconds,
         **context.folder_variables(),
+        **context.variables,
         "GARDU_PROGRESS_FILE": mounts["progress.jsonl"].target,
     }
     if spec.network == NetworkMode.PRIVATE and spec.spans_nodes:

@@ -69,6 +69,7 @@ class Agent:
         monitor = self._monitor
         node, attempts = self._node, self._attempts
         watches = [pressure.watch(node, attempts), monitor.watch(), monitor.hangs.watch()]
+        watches.append(monitor.idleness.watch())
         watches.append(housekeeping.keep_room(node, attempts))
         watches.append(cached_folders.keep_leases(node, attempts))
         watches.append(cached_folders.watch_growth(node, attempts))

@@ -62,6 +62,22 @@ def measure(
     return activity
 
 
+def load(
+    processes: list[psutil.Process], user: tuple[int, int] | None
+) -> dict[psutil.Process, Counters]:
+    """As much as each one shows. Some, such as ssh-agent, hide all but their processor time."""
+    found = {}
+    with reading_as(user):
+        for process in processes:
+            with suppress(OSError, psutil.Error):
+                cpu_seconds = sum(process.cpu_times()[:4])
+                queued_seconds = _queued_seconds(Path("/proc", str(process.pid)))
+                found[process] = Counters(cpu_seconds, queued_seconds=queued_seconds)
+                io = process.io_counters()  # Not what it reads from memory, as editors do all day.
+                found[process] = found[process]._replace(io_bytes=io.write_chars + io.read_bytes)
+    return found
+
+
 def opens_something(
     processes: list[psutil.Process], user: tuple[int, int] | None, seconds: float
 ) -> bool:

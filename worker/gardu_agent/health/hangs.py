@@ -36,7 +36,7 @@ def is_spinning(gpu: Gpu, reading: Reading) -> bool:
     )
 
 
-def _may_be_working(reading: Reading) -> bool:
+def may_be_working(reading: Reading) -> bool:
     if reading.utilisation_percent is None:  # A MIG slice, for one.
         return reading.memory_used_mib is None or reading.memory_used_mib >= _CONTEXT_MIB
     return reading.utilisation_percent > 0
@@ -60,7 +60,7 @@ class QuietTimer:
         for place, (gpu, reading) in enumerate(zip(self._gpus, readings, strict=True)):
             if self._has_peers and is_spinning(gpu, reading):
                 self._spinning.add(place)
-            elif _may_be_working(reading):
+            elif may_be_working(reading):
                 self._gpu_is_working = self._gpu_has_worked = True
 
     def has_visible_work(self, log_bytes: int) -> bool:

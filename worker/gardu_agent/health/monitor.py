@@ -16,6 +16,7 @@ from gardu_agent.hardware.sampler import Sampler
 from gardu_agent.hardware.vendor import Fault, Reading, Vendor
 from gardu_agent.health import occupancy, pressure, self_test
 from gardu_agent.health.hangs import HangWatcher
+from gardu_agent.health.idleness import IdleWatcher
 from gardu_agent.limits import resources
 from gardu_agent.node import Node
 
@@ -46,6 +47,7 @@ class Monitor:
         self._processor_seconds: dict[str, tuple[float, float]] = {}  # By attempt, with its time.
         self._lock = asyncio.Lock()
         self.hangs = HangWatcher(node, attempts)
+        self.idleness = IdleWatcher(node, attempts)
 
     @property
     def condition(self) -> Condition:
@@ -182,6 +184,7 @@ class Monitor:
         for device, reading in enumerate(readings):
             self.sampler.add(device, owners.get(device), reading, now)
         self.hangs.note_gpus(readings)
+        self.idleness.note_gpus(readings)
         self._baseline.learn(readings, ports)
         seen = list(faults.find(readings, ports, self._baseline))
         self._down_since = {f: self._down_since.get(f, now) for f in seen if f.is_link}

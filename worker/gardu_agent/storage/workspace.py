@@ -44,6 +44,7 @@ class Workspace:
         self.layer_links = self.packages_link, self.setup_link
         self.view_link = self.control / "view"  # To its folder in the cache.
         self.cache_leases = self.control / "caches"  # A link to its lease of each cached folder.
+        self.home_link = self.control / "home"  # To the volume that a dev machine has for a home.
         self._tmp_link = self.control / "tmp"
 
     @property

@@ -3,12 +3,13 @@
 from gardu_agent.context import AttemptContext
 from gardu_agent.workloads.base import Workload
 from gardu_agent.workloads.command import Command
+from gardu_agent.workloads.dev_machine import DevMachine
 from gardu_agent.workloads.notebook import Notebook
 from gardu_agent.workloads.recipe import Recipe
 from gardu_agent.workloads.replica import Replica
 
 # The first that takes the assignment wins, and a replica may have a recipe.
-_KINDS: tuple[type[Workload], ...] = (Notebook, Replica, Recipe)
+_KINDS: tuple[type[Workload], ...] = (Notebook, DevMachine, Replica, Recipe)
 
 
 def of(context: AttemptContext) -> Workload:

@@ -1,10 +1,12 @@
 """All that an attempt asks of its workload. A kind overrides what differs from these defaults."""
 
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from gardu.protocol.agent import Failure
+from gardu.protocol.splicing import Channel, SocketChannel
 from gardu.protocol.streams import Refused, Stream
 from gardu_agent.context import AttemptContext
 
@@ -50,6 +52,10 @@ class Workload:
     def needs_links(self) -> bool:
         """From its start. Otherwise the node dials only once somebody asks to get in."""
         return False
+
+    def channel_to(self, connected: socket.socket) -> Channel:
+        """For a stream to one of its ports, or to its SSH server."""
+        return SocketChannel(connected)
 
     async def serve_stream(self, stream: Stream) -> None:
         """One that asks for neither a port nor a session."""

@@ -194,6 +194,8 @@ def _failure(attempt: Attempt, node: AttemptNode, report: AttemptReport) -> Outc
 def _hang(attempt: Attempt) -> Outcome | None:
     """No new step, or no sign of life, in a time through which every node has been heard."""
     workload, last_step_ms = attempt.job.workload, attempt.milestones.last_step_ms
+    if not workload.can_hang:
+        return None
     seconds = workload.spec.hang_timeout
     if last_step_ms is not None:
         last_ms, message = last_step_ms, Message("jobs.no_progress", seconds=seconds)

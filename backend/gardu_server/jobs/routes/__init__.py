@@ -5,6 +5,7 @@ from gardu_server.jobs.agents import routes as agents
 from gardu_server.jobs.reservations import routes as reservations
 from gardu_server.jobs.routes import (
     comparison,
+    dev_machines,
     jobs,
     network,
     outputs,
@@ -17,5 +18,5 @@ from gardu_server.jobs.schedules import routes as schedules
 
 _SUBJECTS = jobs, outputs, volumes, reservations, planner, quotas, network, agents, file_routes
 ROUTERS = [subject.router for subject in _SUBJECTS]
-ROUTERS += [comparison.router, transfers.router, schedules.router]
+ROUTERS += [comparison.router, transfers.router, schedules.router, dev_machines.router]
 ROUTERS += [jobs.admin, reservations.admin, quotas.admin, network.admin, outputs.agents]

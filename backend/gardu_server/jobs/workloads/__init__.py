@@ -13,12 +13,20 @@ from gardu.spec.recipes import catalogue
 from gardu.spec.recipes.serve import Serve
 from gardu_server.jobs.workloads.base import Workload as Workload
 from gardu_server.jobs.workloads.command import Command
+from gardu_server.jobs.workloads.dev_machine import DevMachine
 from gardu_server.jobs.workloads.notebook import Notebook
 from gardu_server.jobs.workloads.recipe import RecipeRun
 from gardu_server.jobs.workloads.replica import ModelReplica, Replica, ReplicaSpec
 
 # The first that matches a spec is its kind.
-_KINDS: tuple[type[Workload], ...] = (ModelReplica, Replica, Notebook, RecipeRun, Command)
+_KINDS: tuple[type[Workload], ...] = (
+    ModelReplica,
+    Replica,
+    Notebook,
+    DevMachine,
+    RecipeRun,
+    Command,
+)
 _RECIPES = catalogue.RECIPES | {"serve": Serve}
 
 

@@ -23,6 +23,7 @@ class Program(NamedTuple):
     reads_outputs: bool = False
     service: Service | None = None
     is_notebook: bool = False
+    dev_idle_seconds: int | None = None
 
 
 class Workload(ABC):
@@ -31,6 +32,7 @@ class Workload(ABC):
     serves_requests = False  # For an endpoint.
     open_command = "gardu ssh"  # With the job's id, how its people get in.
     has_site = False  # The dashboard opens it in a browser.
+    can_hang = True
     is_hung_when_quiet = True  # Even if it has never reported a step.
 
     def __init__(self, spec: JobSpec) -> None:

@@ -96,6 +96,10 @@ def list_volumes(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[Volume]:
     return paginate(tx, _undeleted(caller.require(Permission.SEE_JOBS)), Volume.id, paging)
 
 
+def undeleted_ids(tx: Tx, org_id: str) -> set[str]:
+    return set(tx.scalars(_undeleted(org_id).with_only_columns(Volume.id)))
+
+
 def delete(tx: Tx, caller: Caller, volume: Volume) -> answers.Volume:
     """The caller has `locked` it, and sees to it that no job uses it."""
     deleted = answers.Volume.model_validate(volume)

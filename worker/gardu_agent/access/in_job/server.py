@@ -80,7 +80,12 @@ async def _quietly(greeting: Awaitable[None]) -> None:
 
 
 async def _serve(socket_path: str, env_file: str, gang_folder: str) -> None:
-    loop, sessions, stopping = asyncio.get_running_loop(), Sessions(env_file), asyncio.Event()
+    def note_typing() -> None:
+        with suppress(OSError):
+            os.utime(socket_path)
+
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    sessions = Sessions(env_file, note_typing)
     # A shell has it ignore the last two, and sessions would inherit that.
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         loop.add_signal_handler(number, stopping.set)

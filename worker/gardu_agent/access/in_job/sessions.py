@@ -28,8 +28,8 @@ exec "$SHELL" "$@"
 
 
 class Sessions:
-    def __init__(self, env_file: str) -> None:
-        self._env_file = env_file
+    def __init__(self, env_file: str, on_typing: Callable[[], None]) -> None:
+        self._env_file, self._on_typing = env_file, on_typing
         self._env = environment()
         self._running: dict[Process, _Session] = {}
 
@@ -83,6 +83,10 @@ class Sessions:
         return await self._attend(session, child, _take_input(session, child, feed), outputs)
 
     async def _on_terminal(self, session: _Session) -> int:
+        async def feed(data: bytes) -> None:
+            self._on_typing()
+            await _type(master, data)
+
         master, slave = os.openpty()
         try:
             try:
@@ -95,7 +99,7 @@ class Sessions:
             finally:
                 os.close(slave)
             os.set_blocking(master, False)
-            feeding = _take_input(session, child, partial(_type, master), partial(_resize, master))
+            feeding = _take_input(session, child, feed, partial(_resize, master))
             output = _copy(partial(_read_terminal, master, child), session.stdout)
             return await self._attend(session, child, feeding, [output])
         finally:
