@@ -2,7 +2,9 @@
 
 import json
 import re
+import sys
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import pytest
@@ -30,6 +32,20 @@ def start(stack, key, name, *arguments):
     )
     found = command.until(lambda: re.search(r"http://\S+", command.log_file.read_text()), name)
     return command, httpx.URL(found[0])
+
+
+def open_terminal(url):
+    name = httpx.post(url.copy_with(path="/api/terminals"), timeout=60).json()["name"]
+    way = url.copy_with(scheme="ws", path=f"/terminals/websocket/{name}")
+    return connect(str(way), open_timeout=60)
+
+
+def type_until(terminal, keys, text):
+    terminal.send(json.dumps(["stdin", keys]))
+    shown = ""
+    while text not in shown:
+        kind, *content = json.loads(terminal.recv(120))
+        shown += content[0] if kind == "stdout" else ""
 
 
 def test_its_owner_works_in_it_through_two_apis(tmp_path, postgres, browser):
@@ -66,6 +82,14 @@ def test_its_owner_works_in_it_through_two_apis(tmp_path, postgres, browser):
         tab.keyboard.press("Shift+Enter")
         expect(tab.locator(".jp-OutputArea-output")).to_have_text("4242")
         tab.close()
+
+        with open_terminal(url) as terminal:
+            # This sandbox has no /etc/profile, so it has to ask whether one would be read.
+            facts = "shopt -q login_shell; echo $?:$GARDU_JOB_ID:$(command -v python)"
+            type_until(terminal, f"{facts}\r", f"1:{job.id}:{Path(sys.executable).parent}/python")
+            type_until(terminal, "sh -c 'echo $((6 * 7))s; exec sleep 999'\r", "42s")
+            type_until(terminal, "\x03", "^C")
+            type_until(terminal, "echo status $?\r", "status 130")
 
         client.revoke_key(spare.id)
         assert again.process.wait(120) == 3
@@ -120,12 +144,8 @@ def test_it_stops_when_idle_though_a_tab_polls_but_not_while_a_command_runs(tmp_
     with Embedded(tmp_path, nodes=1) as stack:
         client = stack.customer()
         command, url = start(stack, client.key, "notebook", "--idle-timeout", "10s")
-        name = httpx.post(url.copy_with(path="/api/terminals"), timeout=60).json()["name"]
-        way = url.copy_with(scheme="ws", path=f"/terminals/websocket/{name}")
-        with connect(str(way), open_timeout=60) as terminal:
-            terminal.send(json.dumps(["stdin", "sleep 15; echo yes > outlasted\r"]))
-            while "outlasted" not in terminal.recv(60):
-                pass
+        with open_terminal(url) as terminal:
+            type_until(terminal, "sleep 15; echo yes > outlasted\r", "outlasted")
 
         def has_ended():
             with suppress(httpx.TransportError):

@@ -24,6 +24,8 @@ def main(socket_name: str, idle_seconds: int) -> None:
     place = os.path.join(os.environ["TMPDIR"], socket_name)
     options = {"sock": place, "root_dir": folder, "allow_root": True, "open_browser": False}
     arguments = [f"--ServerApp.{name}={value}" for name, value in options.items()]
+    # Left to itself it starts a login shell, whose /etc/profile would replace the job's PATH.
+    arguments.append(f"--ServerApp.terminado_settings=shell_command={os.environ['SHELL']}")
     server = LabApp.initialize_server(arguments)
     used_at = [time.time()]
     server.contents_manager.register_post_save_hook(lambda **_: used_at.append(time.time()))
