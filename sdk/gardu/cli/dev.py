@@ -13,8 +13,8 @@ from gardu.cli import common
 from gardu.cli.access import dev_machine, open_shell
 from gardu.cli.common import connect, given_fields
 from gardu.cli.output import AsJson, print_json, progress_bars, show_list
-from gardu.cli.run import describe_price, report_waiting, variables_of
-from gardu.cli.views import describe_charge
+from gardu.cli.run import report_waiting, variables_of
+from gardu.cli.views import describe_charge, describe_price
 from gardu.client.customer import Client
 from gardu.errors import GarduError, InputError
 from gardu.files.code_folder import choose_files, describe_left_out

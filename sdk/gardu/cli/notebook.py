@@ -14,9 +14,11 @@ from gardu.cli.access import listen_locally
 from gardu.cli.common import (
     Cpus,
     GpuType,
+    IdleTimeout,
     MaxCost,
     MaxRuntime,
     Memory,
+    Packages,
     Project,
     Secrets,
     Volumes,
@@ -35,7 +37,6 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 _POLL_SECONDS = 0.5
-_Names = list[str] | None
 
 
 @app.command()
@@ -46,16 +47,12 @@ def notebook(
     gpu_type: GpuType = None,
     cpus: Cpus = None,
     memory: Memory = None,
-    idle_timeout: Annotated[
-        str | None, Option(help="Stop after it has been idle this long. By default, 30m.")
-    ] = None,
+    idle_timeout: IdleTimeout = None,
     max_runtime: MaxRuntime = None,
     max_cost_idr: MaxCost = None,
     project: Project = None,
     image: Annotated[str | None, Option(help="A container image that has Python.")] = None,
-    requirements: Annotated[
-        _Names, Option("--package", help="A package for pip to install. Repeatable.")
-    ] = None,
+    requirements: Packages = None,
     volumes: Volumes = None,
     secrets: Secrets = None,
     job: Annotated[str | None, Option(help="Open the notebook with this name or id again.")] = None,
