@@ -256,6 +256,11 @@ class Attempt(Table):
         return self.reason_code is not None and self.stop_grace_seconds is None
 
     @property
+    def was_kept(self) -> bool:
+        """So a cancel has only ended the keeping, and its failure stands."""
+        return self.job.keep_seconds is not None and self.blame == "job"
+
+    @property
     def has_exited(self) -> bool:
         return all(node.phase >= Phase.EXITED for node in self.nodes)
 

@@ -1,10 +1,11 @@
 """`gardu dev`: a machine to work on. Each start is a job, and a volume is its home."""
 
+import os
 import re
 import sys
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -22,6 +23,9 @@ from gardu.models import DevMachine, Job
 from gardu.protocol.access import DEV_WORK_FOLDER
 from gardu.terminal import tell
 from gardu.units import format_seconds
+
+if TYPE_CHECKING:
+    from gardu.spec.job import JobSpec
 
 app = typer.Typer()
 _POLL_SECONDS = 0.2
@@ -70,7 +74,7 @@ def dev(
     if lists:
         _list(client, as_json)
         return
-    name = _machine_name(name or (folder or Path()).resolve().name)
+    name = _machine_name(name or os.path.basename(os.path.abspath(folder or ".")))
     if stops:
         _stop(client, dev_machine(client, name))
         return
@@ -119,7 +123,14 @@ def _stop(client: Client, machine: DevMachine) -> None:
     client.cancel(machine.job.id)
     job = client.wait(machine.job.id)
     tell(f"{machine.name} is stopped. {describe_charge(job)}")
+    _tell_of_trouble(client, job)
     tell(f"Get its files with: gardu volume cp {machine.volume}:/{DEV_WORK_FOLDER}/ FOLDER")
+
+
+def _tell_of_trouble(client: Client, ended: Job) -> None:
+    """Such as files that its node could not save, and how to fetch them."""
+    if ended.reason and (ended.state == "failed" or any(client.undelivered(ended.id))):
+        tell(f"{ended.id} did not end well. {ended.reason.message}")
 
 
 def _delete(client: Client, machine: DevMachine) -> None:
@@ -137,11 +148,17 @@ def _start(client: Client, name: str, folder: Path | None, options: dict[str, An
     while job.state == "stopping":  # Its last files must be in the volume first.
         time.sleep(_POLL_SECONDS)
         job = client.job(job.id)
+    spec = _spec_with(machine, options)
     if job.finished_at is None:
-        if options:
-            tell(f"{name} is already started, and keeps its options until you stop it.")
+        if spec.model_dump() != _spec_with(machine, {}).model_dump():
+            raise InputError(
+                f"{name} is running with other options; first stop it: gardu dev {name} --stop"
+            )
         return job
-    return _resume(client, machine, options)
+    _tell_of_trouble(client, job)
+    tell(f"Resuming {name}: {describe_price(client.estimate(spec))}")
+    tell("It has the files that you left in it. Nothing is copied from here again.")
+    return client.submit(spec, idempotency_key=f"dev:{job.id}")  # Two commands start one job.
 
 
 def _create(client: Client, name: str, folder: Path | None, options: dict[str, Any]) -> Job:
@@ -162,17 +179,14 @@ def _create(client: Client, name: str, folder: Path | None, options: dict[str, A
     return client.submit(spec, idempotency_key=f"dev:{home.id}")
 
 
-def _resume(client: Client, machine: DevMachine, options: dict[str, Any]) -> Job:
+def _spec_with(machine: DevMachine, options: dict[str, Any]) -> "JobSpec":
     from gardu.spec.loading import build_spec
 
     given = machine.spec | options
+    given["env"] = machine.spec.get("env", {}) | options.get("env", {})
     if "volumes" in options:
         given["volumes"] = [machine.volume, *options["volumes"]]
-    spec = build_spec(given)
-    price = describe_price(client.estimate(spec))
-    tell(f"Resuming {machine.name} with its files as you left them: {price}")
-    # So that two commands at once start one job.
-    return client.submit(spec, idempotency_key=f"dev:{machine.job.id}")
+    return build_spec(given)
 
 
 def _folder_to_copy(given: Path | None) -> Path | None:
@@ -188,9 +202,16 @@ def _folder_to_copy(given: Path | None) -> Path | None:
 
 
 def _copy(client: Client, folder: Path, volume: str) -> None:
-    """The files that `gardu run` would send, and git's own."""
+    """The files that `gardu run` would send, and git's own. None replaces one that is there."""
     left_out = choose_files(folder).left_out
-    skipped = {folder / name for name in left_out}
+    present = {
+        folder / Path(entry.path).relative_to(DEV_WORK_FOLDER)
+        for entry in client.volumes.entries(volume, DEV_WORK_FOLDER)
+        if entry.kind != "folder"
+    }
+    if present:
+        tell("It has files already. They stay as they are, and only the others are copied.")
+    skipped = present | {folder / name for name in left_out}
 
     def includes(path: Path) -> bool:
         return not (path in skipped or path.is_socket() or path.is_fifo())

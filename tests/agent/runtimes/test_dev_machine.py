@@ -31,7 +31,8 @@ def test_it_keeps_its_files_and_its_options_from_one_start_to_the_next(stack, tm
 
     first = dev(folder, "--memory=128MiB", "--env=KOTA=Solo")
     assert ("an hour" in first.stderr, "organisation can read" in first.stderr) == (True, True)
-    assert dev("my-lab").stdout == first.stdout
+    assert dev("my-lab", "--memory=128MiB").stdout == first.stdout
+    assert "other options" in dev("my-lab", "--memory=1GiB", exit_code=2).stderr
     inside = Inside(stack, client, client.job(first.stdout.strip()))
     config = inside.write_ssh_config(tmp_path / "ssh")
     assert inside.output(f"cat train.py; {WORK}") == "local"
@@ -77,6 +78,10 @@ def test_it_stops_with_a_shell_left_open_but_not_while_a_process_works(stack):
         assert client.wait(job.id, timeout_seconds=180).state == "succeeded"
         assert "idle for 4s" in log_of(client, job)
         shell.wait(180)
+        resumed = gardu("dev", "lab", "--idle-timeout=1h", **inside.env).stdout.strip()
+        assert Inside(stack, client, client.job(resumed)).output("cat answer") == "42\n"
+        client.cancel(resumed)
+        client.wait(resumed)
     finally:
         gate.touch()
         shell.kill()

@@ -1,5 +1,7 @@
 """`keep_on_failure`, with real processes."""
 
+import math
+
 import pytest
 
 from tests.support.inside import Inside
@@ -24,6 +26,10 @@ def test_a_failed_gang_stays_with_its_files_and_variables_until_it_is_cancelled(
     assert (job.state, job.reason.code, job.exit_code) == ("failed", "job_failed", 7)
     assert "sh -c 'exit 7'" in job.reason.message
     assert "[node 0] asked" in log_of(client, job)
+    [attempt] = job.attempts
+    assert job.gpu_seconds == 2 * math.ceil((attempt.ended_at - attempt.started_at).total_seconds())
+    assert job.cost_idr == job.gpu_seconds * job.price_idr_per_gpu_hour // 3600
+    assert job.refunded_idr == 0
 
 
 @pytest.mark.runtime("sandbox")

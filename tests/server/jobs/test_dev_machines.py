@@ -1,6 +1,7 @@
 import pytest
 
 from gardu.errors import ApiError
+from tests.server.jobs.test_delivering import end_command, finish_delivery
 from tests.support.recovery import on_sqlite
 
 DEV = {"kind": "dev", "name": "lab", "volumes": ["home"]}
@@ -38,6 +39,23 @@ def test_a_machine_is_not_hung_even_after_a_run_in_it_has_reported_steps(world):
     node.step(job_id)
     world.run_for(30, 5)
     assert customer.job(job_id).state == "running"
+
+
+@on_sqlite
+def test_a_stop_gives_its_home_all_the_time_that_it_needs_to_be_saved(new_world):
+    world = new_world(nodes=1, collect_timeout_seconds=30, max_grace_seconds=0)
+    customer = world.customer()
+    customer.volumes.create("home")
+    job_id = customer.start(command=None, **DEV)
+    world.run_for(65, 5)
+    report = end_command(world.nodes[0], job_id, files=9)
+    customer.cancel(job_id)
+    for _ in range(3):
+        report.delivery.done_files += 1
+        world.run_for(25, 5)
+    assert customer.job(job_id).state == "stopping"
+    finish_delivery(world, report)
+    assert list(customer.client.undelivered(job_id)) == []
 
 
 @on_sqlite

@@ -49,11 +49,10 @@ class Connector:
     def _server_argv(self) -> list[str]:
         context, workspace = self._context, self._context.workspace
         job, node = context.assignment, context.node
-        home = workspace.home_link.readlink() if job.dev_idle_seconds else workspace.home
         seen_by_job = [
             context.mount_of(workspace.tmp, "/tmp").target / _SOCKET_NAME,
             context.mount_of(workspace.env_file, "env").target,
-            context.mount_of(home, "home").target,
+            context.mount_of(workspace.home_of_sessions, "home").target,
             context.mount_of(workspace.gang, "gang").target,
         ]
         python = node.runtime.module_argv(SERVER_MODULE, job, node.gpus_of(job))

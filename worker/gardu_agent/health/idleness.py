@@ -109,7 +109,7 @@ class IdleWatcher:
         )
         if before is None or was_used(before, after):
             timer.idle_seconds = 0
-        else:
-            timer.idle_seconds += after.at - before.at
+        else:  # If the whole node has stalled, so has the machine's work.
+            timer.idle_seconds += min(after.at - before.at, window_seconds + _PERIOD_SECONDS)
         if timer.idle_seconds >= timeout_seconds:
             machine.stop_as_idle(timeout_seconds)

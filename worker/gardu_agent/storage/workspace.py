@@ -48,6 +48,10 @@ class Workspace:
         self._tmp_link = self.control / "tmp"
 
     @property
+    def home_of_sessions(self) -> Path:
+        return self.home_link.readlink() if self.home_link.is_symlink() else self.home
+
+    @property
     def tmp(self) -> Path:
         return self._tmp_link.readlink()
 

@@ -71,9 +71,7 @@ def conclude(tx: Tx, attempt: Attempt) -> None:
 
 
 def _is_cancelled(attempt: Attempt) -> bool:
-    """To cancel a job that is kept after its failure only ends the keeping."""
-    was_kept = attempt.job.keep_seconds is not None and attempt.blame == Blame.JOB
-    return attempt.job.cancel_requested and not was_kept
+    return attempt.job.cancel_requested and not attempt.was_kept
 
 
 def _reason(tx: Tx, attempt: Attempt) -> Message:

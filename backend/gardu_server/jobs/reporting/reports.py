@@ -135,8 +135,13 @@ def _record_delivery(tx: Tx, attempt: Attempt, node: AttemptNode, report: Attemp
         node.delivered_bytes = delivered
         # A pod can compute meanwhile, which must not be refunded or keep another job waiting.
         is_displaced = attempt.blame in (Blame.PLATFORM, Blame.OPERATOR, Blame.TERMS)
-        if not (attempt.job.cancel_requested or (attempt.is_timed_by_pods and is_displaced)):
+        is_unwanted = attempt.job.cancel_requested and not _cancel_is_its_end(attempt)
+        if not (is_unwanted or (attempt.is_timed_by_pods and is_displaced)):
             states.set_deadline(tx, attempt.job, tx.settings.collect_timeout_seconds)
+
+
+def _cancel_is_its_end(attempt: Attempt) -> bool:
+    return attempt.job.workload.ends_by_cancel or attempt.was_kept
 
 
 def _record_traffic(

@@ -32,6 +32,7 @@ class Workload(ABC):
     serves_requests = False  # For an endpoint.
     open_command = "gardu ssh"  # With the job's id, how its people get in.
     has_site = False  # The dashboard opens it in a browser.
+    ends_by_cancel = False  # That is its usual end, so its files still get all the time they need.
     can_hang = True
     is_hung_when_quiet = True  # Even if it has never reported a step.
 

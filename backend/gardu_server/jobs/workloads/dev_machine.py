@@ -10,6 +10,7 @@ _ON_AN_OLDER_AGENT = "echo 'The agent of this node is too old to run a dev machi
 
 
 class DevMachine(Workload):
+    ends_by_cancel = True
     can_hang = False
     gpu_idle_seconds = None
 
