@@ -49,7 +49,8 @@ def test_a_stop_gives_its_home_all_the_time_that_it_needs_to_be_saved(new_world)
     job_id = customer.start(command=None, **DEV)
     world.run_for(65, 5)
     report = end_command(world.nodes[0], job_id, files=9)
-    world.nodes[0].process_of(job_id).follow = lambda *_: None  # Or a stop ends it at once.
+    process = world.nodes[0].process_of(job_id)  # A stop would end a scripted one's delivery.
+    process.follow = lambda assignment, *_: setattr(process, "assignment", assignment)
     customer.cancel(job_id)
     for _ in range(3):
         report.delivery.done_files += 1

@@ -82,7 +82,10 @@ _SYSTEM = (
     ),
     *("etc/pki/ca-trust", "etc/pki/tls/certs", "etc/protocols", "etc/python3*", "etc/ssl/certs"),
 )
-_OF_A_PYTHON = ("bin", "include", "lib", "lib64", "pyvenv.cfg", "share", "ssl")
+_OF_A_PYTHON = (
+    *("bin", "include", "lib", "lib64", "pyvenv.cfg", "share", "ssl"),
+    "etc/jupyter/jupyter_server_config.d",  # Its extensions, without which it has no terminals.
+)
 
 
 class IsolatingRuntime(Runtime):
