@@ -33,6 +33,14 @@ def test_a_failed_gang_stays_with_its_files_and_variables_until_it_is_cancelled(
 
 
 @pytest.mark.runtime("sandbox")
+def test_a_failed_head_is_kept_with_its_other_node_until_its_time_is_up(stack):
+    spec = {"nodes": 2, "launch": "head", "keep_on_failure": 3}
+    job, _ = run(stack.customer(), "exit 5", **spec)
+    assert (job.state, job.reason.code, job.exit_code) == ("failed", "job_failed", 5)
+    assert job.gpu_seconds >= 2 * 3
+
+
+@pytest.mark.runtime("sandbox")
 def test_a_job_that_succeeds_is_not_kept_and_one_past_its_memory_is(stack):
     client = stack.customer()
     job, log = run(client, ["echo", "$GARDU_ATTEMPT", "a b"], keep_on_failure="1h")
