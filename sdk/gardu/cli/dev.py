@@ -41,7 +41,7 @@ def dev(
     name: Annotated[
         str | None, Option(help="The machine's name. By default, the folder's.")
     ] = None,
-    gpus_per_node: Annotated[int | None, Option("--gpus", help="How many GPUs.")] = None,
+    gpus_per_node: Annotated[int | None, Option("--gpus", help="How many GPUs, or 0.")] = None,
     gpu_type: common.GpuType = None,
     cpus: common.Cpus = None,
     memory: common.Memory = None,
@@ -114,9 +114,14 @@ def _list(client: Client, as_json: bool) -> None:
         as_json,
         "name state gpus volume job=job_id",
         state=lambda machine: "stopped" if machine.job.finished_at else machine.job.state,
-        gpus=lambda machine: f"{machine.job.gpus_per_node} {machine.job.gpu_type}",
+        gpus=_describe_gpus,
         job_id=lambda machine: machine.job.id,
     )
+
+
+def _describe_gpus(machine: DevMachine) -> str:
+    job = machine.job
+    return f"{job.gpus_per_node} {job.gpu_type}" if job.gpus_per_node else "none"
 
 
 def _stop(client: Client, machine: DevMachine) -> None:
@@ -169,7 +174,7 @@ def _create(client: Client, name: str, folder: Path | None, options: dict[str, A
     volumes = [home_name, *options.get("volumes", [])]
     spec = build_spec(options | {"name": name, "kind": "dev", "volumes": volumes})
     # Its home is not there yet, and a machine that cannot run should not leave one behind.
-    price = client.estimate(build_spec(options | {"command": "true"}))
+    price = client.estimate(build_spec(options | {"command": "true", "idle_timeout": None}))
     tell(f"Starting {name}: {describe_price(price)}")
     home = next((volume for volume in client.volumes if volume.name == home_name), None)
     home = home or client.volumes.create(home_name, region=price.region)
@@ -182,7 +187,12 @@ def _create(client: Client, name: str, folder: Path | None, options: dict[str, A
 def _spec_with(machine: DevMachine, options: dict[str, Any]) -> "JobSpec":
     from gardu.spec.loading import build_spec
 
-    given = machine.spec | options
+    given = dict(machine.spec)
+    has_gpus = bool(machine.job.gpus_per_node)
+    if bool(options.get("gpus_per_node", has_gpus)) != has_gpus:
+        for field in "gpu_type", "cpus", "memory":  # The server chose them for the other sort.
+            given.pop(field, None)
+    given |= options
     given["env"] = machine.spec.get("env", {}) | options.get("env", {})
     if "volumes" in options:
         given["volumes"] = [machine.volume, *options["volumes"]]

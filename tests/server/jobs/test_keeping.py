@@ -2,6 +2,7 @@
 
 import pytest
 
+from gardu.money import format_idr
 from gardu.protocol.agent import Failure
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import service
@@ -91,6 +92,20 @@ def test_a_failure_that_is_tried_again_or_that_a_lost_node_caused_is_not_kept(wo
     world.run_for(25, 5)
     job = customer.job(job_id)
     assert (job.state, job.attempts[1].reason.code) == ("queued", "node_lost")
+
+
+def test_a_kept_job_with_no_gpu_states_its_price_and_gives_way(new_world):
+    world = new_world(gpus=2)
+    world.price_cpus()
+    customer = world.customer()
+    job_id = customer.start(keep_on_failure="1h", gpus_per_node=0, cpus=4)
+    [node] = [node for node in world.nodes if node.process_of(job_id)]
+    fail(node, job_id)
+    job = customer.job(job_id)
+    assert f"at {format_idr(job.price_idr_per_hour)} an hour" in job.reason.message
+    world.customer().start(nodes=2, gpus_per_node=2)
+    world.run_for(20, 5)
+    assert_failed_by_itself(world, customer, job_id)
 
 
 def test_a_hung_job_is_kept_as_it_is_and_a_cancelled_one_is_not(world):

@@ -45,7 +45,7 @@ def _terms(tx: Tx, attempt: Attempt) -> Message:
         "jobs.kept_after_failure",
         job_id=job.id,
         until=f"{until:%Y-%m-%d %H:%M:%S %Z}",
-        price_idr=attempt.price_idr_per_gpu_hour * job.terms.gpus,
+        price_idr=job.terms.idr_per_hour,
     )
 
 

@@ -71,9 +71,9 @@ def give_way(tx: Tx, attempt: Attempt) -> None:
     """For one with no GPU. If it is stopping already, it keeps its reason and loses its time."""
     if attempt.has_exited:
         return
-    if attempt.reason_code is None:
+    if attempt.stop_grace_seconds is None:
         stop(tx, attempt, outcomes.GAVE_WAY)
-    elif (attempt.stop_grace_seconds or 0) > outcomes.GIVING_WAY_SECONDS:
+    elif attempt.stop_grace_seconds > outcomes.GIVING_WAY_SECONDS:
         attempt.stop_grace_seconds = outcomes.GIVING_WAY_SECONDS
         attempts.wake_agents(tx, attempt)
 
