@@ -2,9 +2,7 @@
 
 import json
 import re
-import sys
 from contextlib import suppress
-from pathlib import Path
 
 import httpx
 import pytest
@@ -86,7 +84,7 @@ def test_its_owner_works_in_it_through_two_apis(tmp_path, postgres, browser):
         with open_terminal(url) as terminal:
             # This sandbox has no /etc/profile, so it has to ask whether one would be read.
             facts = "shopt -q login_shell; echo $?:$GARDU_JOB_ID:$(command -v python)"
-            type_until(terminal, f"{facts}\r", f"1:{job.id}:{Path(sys.executable).parent}/python")
+            type_until(terminal, f"{facts}\r", f"1:{job.id}:/gardu/")
             type_until(terminal, "sh -c 'echo $((6 * 7))s; exec sleep 999'\r", "42s")
             type_until(terminal, "\x03", "^C")
             type_until(terminal, "echo status $?\r", "status 130")
