@@ -56,10 +56,16 @@ class AttemptContext:
         # The preparation fills these in.
         self.image: str | None = None
         self.mounts: dict[str, Mount] = {}
+        self.lasting_layer: Path | None = None  # As the job sees it, inside another mount.
         self.variables: dict[str, str] = {}  # The job's `env` cannot replace them.
         self.software: Software | None = None  # None if it has only the agent's own.
         self.has_uv_lock = False
         self.pinned_packages: dict[str, str] | None = None  # The versions that pip has chosen.
+
+    @property
+    def layers(self) -> list[Path]:
+        """Of the job's own command, with the topmost first."""
+        return [*filter(None, [self.lasting_layer]), *layers_in(self.mounts)]
 
     def note(self, text: str) -> None:
         """Add a line to the job's log, while no command is writing to it."""

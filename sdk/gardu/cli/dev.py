@@ -51,6 +51,7 @@ def dev(
     project: common.Project = None,
     region: Annotated[str | None, Option(help="The region, which it then stays in.")] = None,
     image: Annotated[str | None, Option(help="A container image.")] = None,
+    python: Annotated[str | None, Option(help="A version of Python, such as 3.12.")] = None,
     requirements: common.Packages = None,
     volumes: common.Volumes = None,
     secrets: common.Secrets = None,

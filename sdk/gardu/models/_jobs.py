@@ -143,6 +143,8 @@ class Software(Answer):
     image: str | None = Field(description="The image's id.")
     packages: dict[str, str] = Field(description="Each one's version, by its name.")
     installed: list[str] = Field(description="Those that the node or the image did not have.")
+
+
 class DevMachine(Answer):
     name: str
     volume: str = Field(description="Its home.")

@@ -10,9 +10,10 @@ import pytest
 from tests.support.inside import Inside
 from tests.support.jobs import await_job, log_of
 from tests.support.processes import GARDU, clean_env, eventually, gardu
+from tests.support.wheels import wheel
 
 WORK = "echo mine >train.py; ln -s train.py latest; touch -d @1000000000 ~/rc; chmod 640 ~/rc"
-LOOK = "cat train.py; readlink latest; stat -c '%a %Y' ~/rc; ls -A"
+LOOK = "cat train.py; readlink latest; stat -c '%a %Y' ~/rc; ls -A; salam; whoami"
 TYPED_AT = "stat -c %y $TMPDIR/.gardu-ssh"
 
 
@@ -22,6 +23,7 @@ def test_it_keeps_its_files_and_its_options_from_one_start_to_the_next(stack, tm
     (folder / ".git").mkdir(parents=True)
     for name, text in {"train.py": "local", ".gitignore": ".env", ".env": "secret"}.items():
         (folder / name).write_text(text)
+    wheel(folder, "salam", 1)
     env = {"GARDU_URL": stack.url, "GARDU_API_KEY": client.key}
 
     def dev(*arguments, exit_code=0):
@@ -29,13 +31,15 @@ def test_it_keeps_its_files_and_its_options_from_one_start_to_the_next(stack, tm
         assert done.returncode == exit_code, done.stderr
         return done
 
-    first = dev(folder, "--memory=128MiB", "--env=KOTA=Solo")
+    first = dev(folder, "--memory=384MiB", "--env=KOTA=Solo")
     assert ("an hour" in first.stderr, "organisation can read" in first.stderr) == (True, True)
-    assert dev("my-lab", "--memory=128MiB").stdout == first.stdout
+    assert dev("my-lab", "--memory=384MiB").stdout == first.stdout
     assert "other options" in dev("my-lab", "--memory=1GiB", exit_code=2).stderr
     inside = Inside(stack, client, client.job(first.stdout.strip()))
     config = inside.write_ssh_config(tmp_path / "ssh")
     assert inside.output(f"cat train.py; {WORK}") == "local"
+    installed = inside.exec("sh", "-c", "pip install --no-index salam-*.whl && rm salam-*.whl")
+    assert installed.returncode == 0, installed.stderr
     assert inside.exec("tail", "/dev/zero").returncode == 137
     assert inside.output("echo $KOTA") == "Solo\n"
     dev("my-lab", "--stop")
@@ -43,9 +47,13 @@ def test_it_keeps_its_files_and_its_options_from_one_start_to_the_next(stack, tm
     assert (machine["name"], machine["job"]["state"]) == ("my-lab", "cancelled")
 
     job = client.job(dev(folder).stdout.strip())
-    assert (job.memory, job.env, job.id != inside.job.id) == ("128MiB", {"KOTA": "Solo"}, True)
+    assert (job.memory, job.env, job.id != inside.job.id) == ("384MiB", {"KOTA": "Solo"}, True)
     seen = inside.openssh("ssh", "-F", config, "my-lab.gardu", f"cd work; {LOOK}").decode()
-    assert seen == "mine\ntrain.py\n640 1000000000\n.git\n.gitignore\nlatest\ntrain.py\n"
+    assert seen.splitlines() == [
+        *("mine", "train.py", "640 1000000000"),
+        *(".git", ".gitignore", "latest", "train.py"),
+        *("salam 1", "gardu"),
+    ]
     dev("my-lab", "--delete")
     assert list(client.volumes) == []
     assert "nor a machine" in dev("my-lab", exit_code=2).stderr

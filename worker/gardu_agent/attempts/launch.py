@@ -13,7 +13,7 @@ from gardu_agent.context import AttemptContext
 from gardu_agent.hardware import infiniband, nccl
 from gardu_agent.network import addresses
 from gardu_agent.node import Node, interface_of
-from gardu_agent.runtimes.base import CommandSpec, NetworkMode, layers_in
+from gardu_agent.runtimes.base import CommandSpec, NetworkMode
 from gardu_agent.workloads import gang_tools, slurm
 from gardu_agent.workloads.base import Program
 from gardu_agent.workloads.shell import variables
@@ -38,7 +38,7 @@ def start(
     describe(context, members, defaults | env | fixed)
     if job.keep_seconds:
         spec = replace(spec, command=keeper.around(context, spec.command))
-    launch = runtime.launch(spec, defaults | env | secrets | fixed, layers_in(context.mounts))
+    launch = runtime.launch(spec, defaults | env | secrets | fixed, context.layers)
     # For the agent that takes over, if this one dies.
     saved = job.model_dump_json(exclude={"secrets", "registry_login"})
     context.workspace.assignment_file.write_text(saved)

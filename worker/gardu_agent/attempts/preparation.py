@@ -38,7 +38,9 @@ async def prepare(context: AttemptContext, workload: Workload) -> tuple[RuntimeC
     is_bare = not (job.code_id or job.volumes or has_earlier_files or node.runtime.is_isolated)
     if not is_bare:
         await asyncio.to_thread(_fetch, context)
-    await providing.provide(context, has_engine=workload.brings_engine)
+    await providing.provide(
+        context, has_engine=workload.brings_engine, lasting_folder=workload.lasting_folder()
+    )
     if has_earlier_files:  # Only now, so that `setup` finds the same folder in every attempt.
         await asyncio.to_thread(_fetch_earlier_files, context)
     await torch_check.require_usable(context)

@@ -53,6 +53,10 @@ class Workload:
         """From its start. Otherwise the node dials only once somebody asks to get in."""
         return False
 
+    def lasting_folder(self) -> Path | None:
+        """Where what it installs outlives it, as it sees that. Asked once its volumes are there."""
+        return None
+
     def channel_to(self, connected: socket.socket) -> Channel:
         """For a stream to one of its ports, or to its SSH server."""
         return SocketChannel(connected)

@@ -192,10 +192,9 @@ def _gives_network(attempt: Attempt, node: nodes.Reachable) -> bool:
 
 def _check_software(attempt: Attempt, up: dict[str, nodes.Reachable]) -> Outcome | None:
     """An agent of 0.1.0 would ignore these keys. The next attempt prefers other nodes."""
-    spec = attempt.job.spec
-    for node in attempt.nodes if spec.setup or spec.python else ():
+    key = attempt.job.workload.key_unknown_to_old_agents
+    for node in attempt.nodes if key else ():
         if up[node.agent_id].missing_protections is None:
-            key = "setup" if spec.setup else "python"
             message = Message("jobs.agent_ignores_key", node=node.node_name, key=key)
             return outcomes.platform_fault("node_error", message, node.node_id)
     return None

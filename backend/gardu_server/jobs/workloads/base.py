@@ -59,6 +59,11 @@ class Workload(ABC):
         return Program(self.spec.command, self.spec.requirements, self.spec.outputs)
 
     @property
+    def key_unknown_to_old_agents(self) -> str | None:
+        keys = "setup", "python", "keep_on_failure"
+        return next((key for key in keys if getattr(self.spec, key)), None)
+
+    @property
     def gpu_idle_seconds(self) -> int | None:
         """The server stops it once its GPUs have been idle for this long."""
         return self.spec.idle_timeout

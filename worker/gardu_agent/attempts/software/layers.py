@@ -2,6 +2,7 @@
 
 `python` is the job's own, `setup` is what its `setup` made, and `packages` has its `python` and
 `requirements`. Below them is the node's or the image's Python. pip and uv write only to the top.
+A dev machine has one more above them all, in its home.
 """
 
 import json
@@ -63,7 +64,7 @@ def begin_top(context: AttemptContext, mounts: Mapping[str, Mount], name: str) -
         _write(folder / "bin/uv", _UV_PROGRAM, user)
         _write(folder / SITE / "uv.py", _UV_MODULE, user)
     settings = {
-        "layers": list(map(str, layers_in(mounts))),
+        "layers": list(map(str, context.layers if name == "python" else layers_in(mounts))),
         "shared_prefixes": [] if context.image else [sys.prefix],
         "variables": operator_variables("PIP_"),
         "has_uv_lock": context.has_uv_lock,

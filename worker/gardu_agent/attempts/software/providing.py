@@ -1,6 +1,7 @@
 """Gives an attempt each layer of its software in turn."""
 
 import asyncio
+from pathlib import Path
 
 from gardu.messages import Message
 from gardu_agent.attempts.software import layers, versions
@@ -10,7 +11,9 @@ from gardu_agent.context import AttemptContext
 from gardu_agent.errors import AttemptError
 
 
-async def provide(context: AttemptContext, *, has_engine: bool) -> None:
+async def provide(
+    context: AttemptContext, *, has_engine: bool, lasting_folder: Path | None = None
+) -> None:
     job, install_projects = context.assignment, ""
     if job.setup and not context.node.runtime.hides_gpus:
         raise AttemptError("setup_failed", Message("agent.setup_in_a_pod"))
@@ -24,4 +27,7 @@ async def provide(context: AttemptContext, *, has_engine: bool) -> None:
     if job.setup or install_projects:
         setup = await asyncio.to_thread(Setup, context, install_projects)
         await setup.provide()
+    if lasting_folder:  # A compiled package suits only one version of Python.
+        version = (versions.of_attempt(context).python or "").split(".")[:2]
+        context.lasting_layer = lasting_folder / f"python{'.'.join(version)}"
     layers.add_own(context)
