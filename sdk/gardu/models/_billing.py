@@ -108,7 +108,7 @@ class Usage(_Used):
 
 
 class Budget(Answer):
-    """For one month's GPU time. With neither a project nor a member, it is for everyone's."""
+    """For one month's job time. With neither a project nor a member, it is for everyone's."""
 
     id: str
     project: str | None

@@ -119,7 +119,7 @@ class Statement(Answer):
     credits_idr: int = Field(description="Promotional.")
     drawn_idr: int = Field(description="On the credit limit.")
     refunds_idr: int
-    usage_idr: int = Field(description="GPU time, reservations, storage and tokens.")
+    usage_idr: int = Field(description="Job time, reservations, storage and tokens.")
     deductions_idr: int = Field(description="Reversals, expired credit and repayments.")
     closing_balance_idr: int
     by_kind_idr: dict[str, int] = Field(description="The wallet's entries, summed with their sign.")

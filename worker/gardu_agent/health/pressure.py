@@ -99,7 +99,9 @@ async def _check_disk(
         kept_bytes += _scratch_bytes(one) if folder == node.data_dir else 0
     is_to_blame = sizes[largest] >= max(disk.total * _BLAMELESS_DISK_FRACTION, kept_bytes)
     if node.scratch and not is_to_blame:  # All are within their limits. This frees the most.
-        largest = max(attempts, key=_scratch_bytes)
+        # The disk of a job with no GPU is on top of the GPUs' shares, so it gives way first.
+        borrowers = [one for one in attempts if not one.assignment.devices]
+        largest = max(borrowers or attempts, key=_scratch_bytes)
     for attempt in attempts:
         attempt.disk_is_full_of_others = not (is_to_blame and attempt is largest)
     largest.stop(0, diagnosis.DISK_FULL if is_to_blame else diagnosis.DISK_FULL_OF_OTHERS)
