@@ -34,7 +34,12 @@ CASES = {
     "on-its-machine": (UNSAFE * 2, [PLAIN], {}, "OTHER_ORG"),
     "on-another-machine": (UNSAFE + hosts(1, machine=frozenset("b")), [PLAIN], {}, {1: [0]}),
     "two-are-there-already": (UNSAFE * 2, [OWN, run("r", {1: [0]})], {}, "OTHER_ORG"),
-    "on-a-cordoned-node-there": (UNSAFE, [run("r", {}, also_on=((0, 0),))], {}, "OTHER_ORG"),
+    "on-a-cordoned-node-there": (
+        UNSAFE,
+        [run("r", {}, also_on=((0, 0),))._replace(gpus=1)],
+        {},
+        "OTHER_ORG",
+    ),
     "while-it-stops": (UNSAFE, [PLAIN._replace(is_stopping=True)], {}, "OTHER_ORG"),
     "kept-for-the-first": (hosts(1, machine=frozenset("a"), only_org_id="x"), [], {}, "FIRST_ORG"),
     "mixed-gang": (hosts(1) + hosts(1, has_gang_network=False), [], {"nodes": 2}, "MIXED_NETWORKS"),
