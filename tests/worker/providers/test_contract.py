@@ -10,6 +10,7 @@ from tests.support.inside import Inside
 from tests.support.jobs import await_log, log_of, run
 from tests.support.processes import eventually, gardu
 from tests.support.stacks import CREDIT_IDR, PRICE_IDR
+from tests.support.wheels import wheel
 from tests.testbeds.commands import run as call
 from tests.worker.providers.rigs import ssh_servers
 
@@ -264,7 +265,7 @@ def test_a_customers_image_needs_the_operators_leave_and_its_failure_is_the_jobs
 
 
 @pytest.mark.provider("kubernetes")
-def test_a_pod_installs_only_wheels_from_the_index_and_keeps_them_for_the_next(site):
+def test_a_pod_installs_only_wheels_from_the_index_and_keeps_them_for_the_next(site, tmp_path):
     site.admin.apply_pool(site.rig.pool())
     client = site.customer()
     folder = folder_of(site, client, client.volumes.create("data"))
@@ -274,6 +275,10 @@ def test_a_pod_installs_only_wheels_from_the_index_and_keeps_them_for_the_next(s
     client.volumes.delete("data")
     logs = [run(client, "python -c 'import rich'", requirements=["rich"])[1] for _ in range(2)]
     assert [log.split()[-1] for log in logs] == ["installed.", "cached."]
+    wheel(tmp_path, "salam", 1)
+    command, code = "pip install -q --no-index *.whl; salam", client.upload_code(tmp_path).id
+    job, log = run(client, command, code=code, requirements=["rich"])
+    assert (log.endswith("salam 1\n"), client.software(job.id).installed) == (True, ["salam"]), log
     await_removal(site, folder)  # Though no job ever ran on it.
 
 

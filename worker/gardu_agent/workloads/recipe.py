@@ -72,6 +72,9 @@ class Recipe(Workload):
             raise AttemptError("bad_input", refusal(context.workspace.home, problem))
         if result.exit_code != 0:
             message = Message("agent.recipe_failed", output=result.tail)
+            is_own_python = context.assignment.python or context.has_uv_lock
+            if is_own_python and "No module named 'gardu'" in result.tail:
+                message = Message("agent.recipe_on_another_python")
             if result.exit_code is None:
                 message = Message("agent.recipe_timed_out", limit=limit, output=result.tail)
             raise AttemptError("prepare_failed", message)

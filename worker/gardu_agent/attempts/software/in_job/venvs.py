@@ -153,7 +153,8 @@ def _run_uv(settings: dict[str, Any], arguments: list[str]) -> int:
     action = next((one for one in arguments if not one.startswith("-")), None)
     if action == "pip":
         arguments = [one for one in arguments if one != "--system"]
-        env = {"UV_LINK_MODE": "copy", **env, "UV_SYSTEM_PYTHON": "0"}
+        env = {name: value for name, value in env.items() if not name.endswith("_SYSTEM_PYTHON")}
+        env.setdefault("UV_LINK_MODE", "copy")  # Its cache is on another mount.
     elif action == "run" and settings["has_uv_lock"] and "UV_PROJECT_ENVIRONMENT" not in env:
         # Or it would install the lock again, on billed time.
         env.update(UV_PROJECT_ENVIRONMENT=layers[0], UV_NO_SYNC="1")
