@@ -273,12 +273,13 @@ def test_a_pod_installs_only_wheels_from_the_index_and_keeps_them_for_the_next(s
     assert (refused.reason.code, refused.cost_idr) == ("requirements_failed", 0)
     assert (folder / "files").exists()
     client.volumes.delete("data")
-    logs = [run(client, "python -c 'import rich'", requirements=["rich"])[1] for _ in range(2)]
-    assert [log.split()[-1] for log in logs] == ["installed.", "cached."]
+    job, log = run(client, "python -c 'import rich'", requirements=["rich"])
+    assert (job.state, "are installed." in log) == ("succeeded", True), job.reason
     wheel(tmp_path, "salam", 1)
     command, code = "pip install -q --no-index *.whl; salam", client.upload_code(tmp_path).id
     job, log = run(client, command, code=code, requirements=["rich"])
-    assert (log.endswith("salam 1\n"), client.software(job.id).installed) == (True, ["salam"]), log
+    assert ("are cached." in log, log.endswith("salam 1\n")) == (True, True), (job.reason, log)
+    assert client.software(job.id).installed == ["salam"]
     await_removal(site, folder)  # Though no job ever ran on it.
 
 

@@ -40,10 +40,13 @@ _ANY_PYTHON = """
 python=$(command -v python || command -v python3) || { echo 'There is no Python here.'; exit 127; }
 exec "$python" -I -B -c "$@"
 """
-_CALL_INSTALL = (
-    f"import sys; sys.path.append(sys.argv[1]); from {TOOLS} import install; "
-    "del sys.path[-1]; getattr(install, sys.argv[2])(sys.argv[3])"
-)
+# Not by sys.path: in a pod the job may not list the folder that holds the package.
+_CALL_INSTALL = """import sys, types
+package = sys.modules["in_job"] = types.ModuleType("in_job")
+package.__path__ = [sys.argv[1]]
+from in_job import install
+getattr(install, sys.argv[2])(sys.argv[3])
+"""
 
 
 def add_own(context: AttemptContext) -> None:
@@ -85,7 +88,7 @@ def install_command(context: AttemptContext, function: str, file: Path) -> list[
     """Calls a function of `in_job/install.py`, in a command that has `tools`."""
     for name in "install.py", "venvs.py":
         write_tool(context, name, _source_of(name))
-    arguments = _CALL_INSTALL, str(tools(context).target.parent), function, str(file)
+    arguments = _CALL_INSTALL, str(tools(context).target), function, str(file)
     return ["/bin/sh", "-c", _ANY_PYTHON, "sh", *arguments]
 
 
