@@ -40,7 +40,7 @@ def test_it_keeps_its_files_and_its_options_from_one_start_to_the_next(stack, tm
     assert inside.output(f"cat train.py; {WORK}") == "local"
     installed = inside.exec("sh", "-c", "pip install --no-index salam-*.whl && rm salam-*.whl")
     assert installed.returncode == 0, installed.stderr
-    assert inside.exec("tail", "/dev/zero").returncode == 137
+    assert inside.exec("sh", "-c", "head -c 1G /dev/zero | tail >/dev/null").returncode == 137
     assert inside.output("echo $KOTA") == "Solo\n"
     dev("my-lab", "--stop")
     [machine] = json.loads(dev("--list", "--json").stdout)
@@ -71,6 +71,7 @@ def test_it_stops_with_a_shell_left_open_but_not_while_a_process_works(stack):
     spec = {"kind": "dev", "name": "lab", "volumes": ["home"], "idle_timeout": 4}
     job = client.submit(spec | {"env": {"PATH": f"{programs}:$PATH"}})
     inside = Inside(stack, client, job)
+    eventually(lambda: "work" in [one.path for one in client.volumes.entries("home")], "its folder")
     untyped = inside.output(TYPED_AT)
     ours, theirs = pty.openpty()
     command, env = [*GARDU, "dev", "lab"], clean_env(**inside.env)

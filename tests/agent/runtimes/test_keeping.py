@@ -45,7 +45,8 @@ def test_a_job_that_succeeds_is_not_kept_and_one_past_its_memory_is(stack):
     client = stack.customer()
     job, log = run(client, ["echo", "$GARDU_ATTEMPT", "a b"], keep_on_failure="1h")
     assert (job.state, log) == ("succeeded", "1 a b\n")
-    spec = {"command": "tail /dev/zero & sleep 999", "memory": "96MiB", "keep_on_failure": "1h"}
+    line = "head -c 1G /dev/zero | tail >/dev/null & sleep 999"
+    spec = {"command": line, "memory": "96MiB", "keep_on_failure": "1h"}
     job = client.submit(spec)
     await_log(client, job, KEPT)
     assert "sleep" in Inside(stack, client, job).output("cat /proc/*/comm 2>/dev/null; true")
