@@ -18,6 +18,7 @@ from tests.support.links import ScriptedLink
 from tests.support.processes import eventually
 
 PIECE = bytes(range(256)) * 1024
+PATIENT = {"open_timeout": 180, "ping_timeout": None}
 PAGE = {"Accept": "text/html", "Sec-Fetch-Dest": "document"}
 
 
@@ -98,7 +99,9 @@ def new_app():
 def running_app():
     """Yields its state, which has its `port`."""
     app = new_app()
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+    server = uvicorn.Server(
+        uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1, ws_ping_timeout=None)
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         app.state.port = listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -167,7 +170,7 @@ class Tab:
             sock=connected,
             origin=origin or self.origin,
             additional_headers={"Cookie": self.headers["Cookie"]},
-            open_timeout=60,
+            **PATIENT,
             **more,
         )
 

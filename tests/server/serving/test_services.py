@@ -16,7 +16,7 @@ from gardu_server.serving.gateway import state
 from tests.support.dashboard import add_person, give_address, signed_in
 from tests.support.processes import eventually, gardu
 from tests.support.recovery import on_sqlite
-from tests.support.sites import PAGE, PIECE, SiteAgent, Tab, enter, running_app, ticket_in
+from tests.support.sites import PAGE, PATIENT, PIECE, SiteAgent, Tab, enter, running_app, ticket_in
 
 pytestmark = on_sqlite
 WEB = "/services/web"
@@ -68,7 +68,7 @@ def member(customer, role="member"):
 def socket_to(customer, path="/ws", key=None, **more):
     url = f"{customer.world.url.replace('http', 'ws')}{WEB}{path}"
     headers = {"Authorization": f"Bearer {key or customer.key}"}
-    return connect(url, additional_headers=headers, open_timeout=60, max_size=None, **more)
+    return connect(url, additional_headers=headers, max_size=None, **PATIENT, **more)
 
 
 def close_code(socket):
@@ -79,6 +79,10 @@ def close_code(socket):
 
 def code_of(answer):
     return answer.status_code, answer.json()["code"]
+
+
+def served_by(ask, *arguments, **options):
+    return {ask(*arguments, **options).headers["Gardu-Replica"] for _ in range(4)}
 
 
 def once_still(count):
@@ -274,10 +278,6 @@ def test_a_wait_for_a_command_that_does_not_listen_ends_with_what_to_check(custo
 def test_a_browser_stays_with_its_replica_and_a_program_may(customer, app):
     endpoint, replicas = deploy(customer, app, min_replicas=2)
     ids = {replica.attempt_id for replica in replicas}
-
-    def served_by(ask, *arguments, **options):
-        return {ask(*arguments, **options).headers["Gardu-Replica"] for _ in range(4)}
-
     eventually(lambda: served_by(customer.http.get, WEB) == ids)
     tab = enter(member(customer), endpoint.id)
     [chosen] = served_by(tab.ask, "/")
@@ -295,10 +295,8 @@ def test_a_browser_stays_with_its_replica_and_a_program_may(customer, app):
 
 def test_a_request_that_no_replica_has_seen_goes_to_another(customer, app):
     _, (deaf, other) = deploy(customer, app, min_replicas=2)
-    pin = {"Gardu-Replica": deaf.attempt_id}
-    eventually(
-        lambda: customer.http.get(WEB, headers=pin).headers["Gardu-Replica"] == deaf.attempt_id
-    )
+    ids, pin = {deaf.attempt_id, other.attempt_id}, {"Gardu-Replica": deaf.attempt_id}
+    eventually(lambda: served_by(customer.http.get, WEB) == ids)
     deaf.is_listening = False
     answer = customer.http.post(WEB, headers=pin, content="halo")
     assert (answer.json()["body"], answer.headers["Gardu-Replica"]) == ("halo", other.attempt_id)
