@@ -77,9 +77,9 @@ async def keep_checking(platform: Platform, check: Callable[[], Awaitable[object
     """Until it raises: whenever a key or a role changes, and now and then for one that expires."""
     with platform.bus.waiter(bus.GATEWAYS) as wait:
         while True:
-            await wait(_RECHECK_SECONDS)
             with suppress(OperationalError):
                 await check()
+            await wait(_RECHECK_SECONDS)
 
 
 class Visit:
