@@ -110,7 +110,8 @@ def with_directives(file: Path, flags: dict[str, object]) -> dict[str, object]:
 
 
 def _text_of(file: Path) -> str:
-    return decode_text(file.read_bytes()).replace("\r\n", "\n")
+    text = decode_text(file.read_bytes())
+    return text.replace("\r\n" if "\n" in text else "\r", "\n")
 
 
 def _first_line(file: Path) -> bytes:
@@ -119,7 +120,7 @@ def _first_line(file: Path) -> bytes:
         return b""
     with file.open("rb") as content:
         line = content.readline(256).removeprefix(codecs.BOM_UTF8)
-    return line if line.startswith(b"#!") else b""
+    return line.splitlines()[0] if line.startswith(b"#!") else b""
 
 
 def _require_uploaded(arguments: list[str], folder: Path) -> None:

@@ -188,7 +188,7 @@ def test_only_images_that_the_agent_pulled_and_nothing_needs_are_collected(
     assert left_after(days=8, is_disk_short=False) == {"in-use", "pool", "operators"}
 
 
-def test_a_session_needs_only_a_shell_in_the_image(stack, tmp_path):
+def test_a_session_and_a_gangs_ssh_need_only_a_shell_in_the_image(stack, tmp_path):
     """It has no Python, no SSH server, and not even a C library."""
     (tmp_path / "bin").mkdir()
     shutil.copy(program("busybox", "busybox-static"), tmp_path / "bin")
@@ -205,3 +205,7 @@ def test_a_session_needs_only_a_shell_in_the_image(stack, tmp_path):
     assert inside.exec("tty", options=["-t"]).stdout.startswith("/dev/pts/")
     client.cancel(job.id)
     client.wait(job.id)
+
+    command = "ssh node-1 'echo rank $NODE_RANK'"
+    job, log = run(client, command, image="localhost/busybox", nodes=2, launch="head")
+    assert (job.state, log) == ("succeeded", "[node 0] rank 1\n"), job.reason

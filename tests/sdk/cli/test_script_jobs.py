@@ -119,9 +119,12 @@ def test_a_schedule_is_not_given_a_guessed_name(program):
     assert spec_of("--schedule", "@daily", "--name", "etl", *program)["name"] == "etl"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_slurm_script_gives_the_job_its_size(encoding):
-    Path("t.sh").write_text("#SBATCH -N 2\n#SBATCH -G 4\nsrun true\n", encoding, newline="\r\n")
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\r"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_slurm_script_gives_the_job_its_size(encoding, newline):
+    text = "#!/bin/bash\n#SBATCH -N 2\n#SBATCH -G 4\nsrun python t.py\n"
+    Path("t.sh").write_text(text, encoding, newline=newline)
     spec = spec_of("t.sh", "--", "argument")
     found = spec["launch"], spec["nodes"], spec["gpus_per_node"], spec["env"]["SLURM_JOB_NAME"]
     assert found == ("head", 2, 2, "t")

@@ -39,7 +39,9 @@ def test_a_job_outlives_the_workers_death_and_runs_to_its_bill(site, tmp_path):
     site.admin.apply_pool(spec)
     assert site.machine_ids() == []
     code = client.upload_code(tmp_path / "code").id
-    job = client.submit({"command": "python sum.py", "nodes": nodes, "code": code})
+    # Node 0 starts the other's part, over the job's own ssh.
+    steps = {"command": "srun python sum.py", "launch": "head"}
+    job = client.submit(steps | {"nodes": nodes, "code": code})
     wanted = 1 if site.rig.name in ("slurm", "kubernetes") else nodes
     made = eventually(lambda: len(ids := site.machine_ids()) == wanted and ids)
     site.services["up"].kill()
