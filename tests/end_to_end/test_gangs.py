@@ -241,9 +241,13 @@ def test_an_array_runs_once_for_each_index_under_one_id(stack, tmp_path):
     assert (first[1] == second[1], first[2] == second[2]) == (True, False)
 
 
-def test_mpirun_starts_a_rank_for_each_of_a_slurm_scripts_tasks(stack, tmp_path):
+def test_with_no_gpu_slots_are_processors_and_mpirun_starts_a_rank_for_each_task(stack, tmp_path):
     program("mpirun", "openmpi-bin")
-    script = tmp_path / "mpi.sbatch"
-    script.write_text("#SBATCH -N 2 -n 3 -G 2\necho $(mpirun printenv NODE_RANK | sort)\n")
-    done = sbatch(stack, stack.customer(), script, runtime="sandbox")
-    assert done.stdout == "[node 0] 0 0 1\n", done.stderr
+    script, client = tmp_path / "mpi.sbatch", stack.customer()
+    script.write_text(
+        "#SBATCH -N 2 -n 3 --mem=512\n"
+        'echo $(cat "$GARDU_HOSTFILE") $OMP_NUM_THREADS $(mpirun printenv NODE_RANK | sort)\n'
+    )
+    done = sbatch(stack, client, script, runtime="sandbox")
+    assert done.stdout == "[node 0] node-0 slots=2 node-1 slots=2 1 0 0 1\n", done.stderr
+    assert [job.gpus_per_node for job in client.jobs()] == [0]

@@ -29,6 +29,7 @@ _ADVICE = {
     "account": "--project chooses who pays",
     "constraint": "--gpu-type and --region choose the nodes",
     "error": "see gardu logs",
+    "exclusive": "a job with no GPU shares its nodes; give --cpus and --memory",
     "mail-type": "see gardu webhook",
     "no-requeue": "a job restarts after the platform's fault",
     "output": "see gardu logs",
@@ -73,12 +74,14 @@ class BatchScript:
             tasks = math.ceil(tasks / asked_nodes) * nodes
             self._env["SLURM_NTASKS"] = str(tasks)
         per_node = math.ceil(tasks / nodes) if tasks else per_node or 1
-        gpus = self.fields["gpus_per_node"] = self._gpus(asked_nodes, per_node)
-        gpus = flags.get("gpus_per_node", gpus)
+        gpus = flags.get("gpus_per_node", self._gpus(asked_nodes, per_node))
+        self.fields["gpus_per_node"] = gpus
+        if not gpus and "gpus_per_node" not in flags:  # On some clusters, a partition implies them.
+            self._notes.append((0, "it asks for no GPU, and gets none unless you give --gpus"))
         cpus = self._count("cpus-per-task", "SLURM_CPUS_PER_TASK") * per_node
         cpus = cpus or self._count("cpus-per-gpu", "SLURM_CPUS_PER_GPU") * gpus
-        if cpus:
-            self.fields["cpus"] = cpus
+        if cpus or not gpus:
+            self.fields["cpus"] = cpus or per_node
         for name, times in ("mem", 1), ("mem-per-cpu", cpus or per_node), ("mem-per-gpu", gpus):
             if "memory" not in self.fields and name in self._left:
                 self._read_memory(self._left.pop(name), times)
@@ -132,9 +135,7 @@ class BatchScript:
             each = self._gpu_count(given)
             self._env["SLURM_GPUS_PER_TASK"] = str(each)
             counts.append(each * tasks_per_node)
-        if not any(counts):
-            self._notes.append((0, "it asks for no GPU; a node has one unless you give --gpus"))
-        return max([1, *counts])
+        return max(counts, default=0)
 
     def _gpu_count(self, given: Directive) -> int:
         kind, count = _matched(given, rf"(?:([\w.-]+):)?({_NUMBER})", "a number of GPUs").groups()
@@ -149,8 +150,8 @@ class BatchScript:
         if size_mib:
             self.fields["memory"] = f"{size_mib}MiB"
             self._env["SLURM_MEM_PER_NODE"] = str(size_mib)
-        elif "exclusive" not in self._left:
-            self._note(given, "the job gets its GPUs' share; --exclusive takes whole nodes")
+        elif "exclusive" not in self._left or not self.fields["gpus_per_node"]:
+            self._note(given, "not honoured; the job gets the usual share unless you give --memory")
 
     def _read_time(self) -> None:
         given = self._left.pop("time", None)
@@ -192,7 +193,7 @@ class BatchScript:
         for name, given in self._left.items():
             if name == "job-name":
                 self.fields["name"] = given.value[:100]
-            elif name == "exclusive":
+            elif name == "exclusive" and self.fields["gpus_per_node"]:
                 self.fields["exclusive"] = True
             elif name == "export":
                 self._read_export(given)

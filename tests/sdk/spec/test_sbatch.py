@@ -26,6 +26,8 @@ def spec_of(*directives, **flags):
         (["-N4", "-G 16", "--cpus-per-gpu=3", "--mem-per-gpu=1G"], 4, 4, 12, 4096),
         (["-n 8", "--tasks-per-node=4", "--gpus-per-task=1", "-c2"], 2, 4, 8, None),
         (["-N2", "-n4", "--gpus-per-node=v100:2", "-c 3", "--mem-per-cpu=1G"], 2, 2, 6, 6144),
+        (["-N2", "--ntasks-per-node=3", "--exclusive"], 2, 0, 3, None),
+        (["--gres=gpu:0", "-c4", "--mem-per-cpu=2G"], 1, 0, 4, 8192),
     ],
     ids=str,
 )
@@ -83,7 +85,9 @@ def test_all_that_is_not_honoured_is_named():
             "line 6: ignored",
         ],
     )
-    assert "asks for no GPU" in script_of("-N2").notes[0]
+    no_gpu, exclusive = script_of("--exclusive").notes
+    assert ("gets none" in no_gpu, "--exclusive: not honoured" in exclusive) == (True, True)
+    assert spec_of("--exclusive", gpus_per_node=8).exclusive
 
 
 @pytest.mark.parametrize(

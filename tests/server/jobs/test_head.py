@@ -53,19 +53,6 @@ def test_a_lost_worker_is_a_lost_node(world):
 
 
 @on_sqlite
-def test_an_agent_that_would_run_the_command_too_is_not_let_start(world):
-    customer = world.customer()
-    world.nodes[1].is_silent = True
-    job_id = customer.start(nodes=2, launch="head")
-    world.nodes[1].is_silent = False
-    world.nodes[1].listen()
-    world.nodes[1].process_of(job_id).report.ssh_port = None
-    world.settle()
-    first = customer.job(job_id).attempts[0]
-    assert ("n1 is too old" in first.reason.message, first.started_at) == (True, None)
-
-
-@on_sqlite
 def test_each_gang_has_a_key_of_its_own_and_one_node_has_none(world):
     customer = world.customer()
     keys = []

@@ -83,7 +83,9 @@ def test_an_agent_that_does_not_say_what_it_has_takes_only_jobs_that_do_not_ask(
 
 @on_sqlite
 @pytest.mark.parametrize(
-    "key", [{"setup": "make"}, {"python": "3.12"}, {"keep_on_failure": 9}], ids=min
+    "key",
+    [{"setup": "make"}, {"python": "3.12"}, {"keep_on_failure": 9}, {"launch": "head"}],
+    ids=min,
 )
 def test_an_older_agent_is_not_given_a_key_that_it_would_ignore(new_world, key):
     world = new_world(nodes=0)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from dataclasses import replace
 
 from gardu.protocol.agent import Assignment
@@ -102,13 +103,17 @@ def _for_launchers(
     job, cpus, found = context.assignment, spec.limits.cpus, {}
     slots = len(job.devices) or max(1, int(cpus))
     hostfile = gang_tools.write_hostfile(context, hosts, [slots] * job.nodes)
+    if job.launch != "head" and not program.has_slurm:
+        return {}
+    ranks_on_node = slots if re.search(r"\bmpi(run|exec)\b", str(job.command)) else 1
     if program.has_slurm and hosts:
         found = slurm.variables(job, hosts, str(context.mounts["work"].target), cpus)
         if tasks := slurm.tasks_by_node(job):  # Under Slurm, mpirun starts a rank for each.
             hostfile = gang_tools.write_hostfile(context, hosts, tasks, "hostfile-of-tasks")
-    if job.launch == "head" or program.has_slurm:
-        found |= gang_tools.for_mpirun(context, hostfile)
-    return found
+            ranks_on_node = tasks[0]
+    if not job.devices:  # Or each rank would start a thread for every processor.
+        found["OMP_NUM_THREADS"] = str(max(1, int(cpus / ranks_on_node)))
+    return found | gang_tools.for_mpirun(context, hostfile)
 
 
 def _thread_counts(context: AttemptContext, spec: CommandSpec) -> dict[str, int]:

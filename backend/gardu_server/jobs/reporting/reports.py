@@ -189,10 +189,6 @@ def _failure(attempt: Attempt, node: AttemptNode, report: AttemptReport) -> Outc
     if report.phase >= Phase.EXITED and not node.finished_well:
         message = Message("jobs.stopped_unasked", node=node.node_name)
         return outcomes.platform_fault("node_error", message, node.node_id)
-    is_too_old = attempt.ssh_key and report.phase == Phase.READY and node.ssh_port is None
-    if is_too_old and attempt.job.spec.launch == "head":  # It would run the command too.
-        message = Message("jobs.agent_has_no_head", node=node.node_name)
-        return outcomes.platform_fault("node_error", message, node.node_id)
     return _hang(attempt) if report.phase == Phase.RUNNING else None
 
 

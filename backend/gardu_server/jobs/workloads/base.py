@@ -60,6 +60,8 @@ class Workload(ABC):
 
     @property
     def key_unknown_to_old_agents(self) -> str | None:
+        if self.spec.launch == "head":
+            return "launch"
         keys = "setup", "python", "keep_on_failure"
         return next((key for key in keys if getattr(self.spec, key)), None)
 
