@@ -37,6 +37,11 @@ CASES = {
         ("out_of_memory", 1, False),
         "rank 5 failed with torch.OutOfMemoryError",
     ),
+    "through-pdsh": (
+        traceback(LOST_PEER, "10.0.0.1: [rank0]: ") + traceback("KeyError", "node-1: [rank1]: "),
+        ("job_failed", 1, False),
+        "rank 1 failed with KeyError",
+    ),
     "output-inside-the-traceback": (
         traceback("started\nValueError: no data"),
         ("job_failed", 1, False),

@@ -124,10 +124,13 @@ def test_deepspeed_zero_3_trains_the_model_of_one_process(run_example):
 
 def test_a_stop_lets_deepspeeds_ranks_save_and_reaches_no_other_job(embedded, tmp_path):
     """Its launcher would run `pkill -f` on every node, which a stand-in would note."""
-    for name, text in {
-        "pkill": f"touch {tmp_path}/called",
-        "rank": "trap 'sleep 3; echo saved $RANK; exit' TERM; echo up; while :; do sleep 1; done",
-    }.items():
+    rank = """
+        trap 'sleep 3; echo saved $RANK; exit' TERM
+        # The launcher starts its ranks before it begins to catch SIGTERM.
+        until grep -qE 'SigCgt:.*[4-7c-f]...$' /proc/$PPID/status; do sleep 0.1; done
+        echo up; while :; do sleep 1; done
+    """
+    for name, text in {"pkill": f"touch {tmp_path}/called", "rank": rank}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
         (tmp_path / name).chmod(0o755)
     client = embedded.customer()

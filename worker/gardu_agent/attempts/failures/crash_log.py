@@ -11,6 +11,7 @@ OWN_SIGNAL_REMARK = "death signal"  # torchrun says so when it is signalled itse
 
 _TRACEBACK = "Traceback (most recent call last):"
 _RANK_PREFIX = re.compile(r"\[rank(\d{1,7})\]: ?")
+_HOST_LABEL = re.compile(r"(?m)^(node-\d+|\d+(\.\d+){3}): ")  # From DeepSpeed's pdsh.
 _RAISED = re.compile(f"(?m)^{_RANK_PREFIX.pattern}{re.escape(_TRACEBACK)}$")
 _SUMMARY_ENTRY = re.compile(
     r"rank +: (\d{1,7}) \(local_rank: \d+\)\n +exitcode +: (-?\d{1,3}) \(pid: (\d{1,10})"
@@ -40,6 +41,7 @@ class Crash:
 
 
 def read_crash(log_tail: str) -> Crash:
+    log_tail = _HOST_LABEL.sub("", log_tail)
     lines, summary = _split_off_torchrun(log_tail.splitlines())
     by_rank: dict[int, list[str]] = {}
     for line in lines:
