@@ -16,6 +16,7 @@ PUBLIC_MODULES = (
     "provisioning",
     "routes",
     "scaling",
+    "spare",
     "telemetry.advice",
     "telemetry.service",
     "topology",
