@@ -125,6 +125,18 @@ def test_broken_hardware_cordons_the_node_until_it_is_mended(stack, state, words
     assert after_a_self_test(stack).state == "ready"
 
 
+def test_a_job_with_no_gpu_outlives_a_fault_and_does_not_hold_up_the_self_test(stack):
+    client = stack.customer(10**9)
+    job = started(client, gpus_per_node=0, cpus=0.1, memory="128MiB")
+    stack.set_hardware(gpu={"ecc_errors": 1})
+    eventually(lambda: stack.admin.node("g").reason)
+    set_and_await(stack)
+    assert after_a_self_test(stack).state == "ready"
+    assert [attempt.reason for attempt in client.job(job.id).attempts] == [None]
+    client.cancel(job.id)
+    client.wait(job.id)
+
+
 def set_and_await(stack, **state):
     """Until the agent's stand-in has read it."""
     mark = next(MARKS)

@@ -44,7 +44,7 @@ def test_one_that_has_borrowed_gives_way_and_one_on_the_spare_stays(embedded):
     training = customer.submit({"command": "true", "nodes": 2, "gpus_per_node": 2})
     assert customer.wait(training.id).state == "succeeded"
     first, _ = customer.wait(large.id).attempts
-    assert (first.reason.code, first.refunded_idr) == ("preempted", first.cost_idr)
+    assert (first.reason.code, first.refunded_idr) == ("preempted", 0)
     assert [attempt.reason for attempt in customer.job(small.id).attempts] == [None]
     customer.cancel(small.id)
     customer.wait(small.id)

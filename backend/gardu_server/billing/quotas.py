@@ -41,6 +41,11 @@ class Limits:
         """For jobs with no GPU, which no other limit would bound. So it always has a value."""
         return tx.settings.default_max_cpus if self.max_cpus is None else self.max_cpus
 
+    def require_cpus(self, tx: Tx, millicpus: int) -> None:
+        most = self.cpus_allowed(tx)
+        if millicpus > 1000 * most:
+            raise QuotaExceeded(Message("jobs.over_max_cpus", cpus=millicpus / 1000, most=most))
+
     @property
     def max_gpu_seconds_per_month(self) -> int | None:
         hours = self.max_gpu_hours_per_month

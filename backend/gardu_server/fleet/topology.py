@@ -15,6 +15,7 @@ Chooser = Callable[[int, int], list[int]]  # Picks so many of these hosts.
 # A shared mount that is not known by an id: an older agent's. It passes for any other.
 ANY_MOUNT = ""
 ROUNDING = 1e-9  # Allowed in a sum of shares, so that thirds add up to a whole.
+_QUOTA_MIB_PER_CPU = 8 * 1024
 
 
 def mask_of(numbers: Iterable[int]) -> int:
@@ -87,6 +88,12 @@ class Host(NamedTuple):
         return has_cpus and (self.memory_mib is None or (memory_mib or 0) <= self.memory_mib)
 
 
+def quota_millicpus(gpus: int, nodes: int, millicpus: int | None, memory_mib: int | None) -> int:
+    """What a job takes of `max_cpus`, which is for those with no GPU and bounds memory too."""
+    for_memory = (memory_mib or 0) * 1000 // _QUOTA_MIB_PER_CPU
+    return 0 if gpus else nodes * max(millicpus or 0, for_memory)
+
+
 class Shape(NamedTuple):
     gpu_type: str
     nodes: int
@@ -111,9 +118,8 @@ class Shape(NamedTuple):
         return self.nodes * self.gpus_per_node
 
     @property
-    def billed_millicpus(self) -> int:
-        """On all its nodes. A job with GPUs pays only for those."""
-        return 0 if self.gpus_per_node else self.nodes * (self.millicpus or 0)
+    def quota_millicpus(self) -> int:
+        return quota_millicpus(self.gpus, self.nodes, self.millicpus, self.memory_mib)
 
     @property
     def has_asks(self) -> bool:

@@ -18,7 +18,7 @@ class Blame(StrEnum):
     JOB = "job"  # Tried again if `retries` allows.
     PLATFORM = "platform"  # Refunded, and restarted from the platform's own budget.
     OPERATOR = "operator"  # Refunded, and restarted however often it happens.
-    TERMS = "terms"  # Spot, a reservation's end or a full provider. It only queues again.
+    TERMS = "terms"  # Such as spot, a reservation's end or a full provider. It only queues again.
     NOBODY = "nobody"  # A cancel or a limit. The job ends.
 
 
@@ -40,6 +40,8 @@ SPOT_PREEMPTED = Outcome("preempted", Message("jobs.spot_preempted"), Blame.TERM
 GAVE_WAY = Outcome(
     "preempted", Message("jobs.gave_way"), Blame.OPERATOR, grace_seconds=GIVING_WAY_SECONDS
 )
+# With a refund, a second on a GPU would buy back an hour of work that is safe in a volume.
+GAVE_WAY_TO_OWN = replace(GAVE_WAY, message=Message("jobs.gave_way_to_own"), blame=Blame.TERMS)
 RESERVED = Outcome("reserved", Message("jobs.gpus_reserved"), Blame.OPERATOR)
 RESERVATION_ENDED = Outcome("reservation_ended", Message("jobs.reservation_ended"), Blame.TERMS)
 NO_ROOM_AFTER_ALL = Outcome("node_error", Message("jobs.no_room_after_all"), Blame.TERMS)

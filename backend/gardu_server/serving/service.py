@@ -11,6 +11,7 @@ from gardu_server.core.errors import Conflict, Invalid, NotFound, QuotaExceeded,
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
+from gardu_server.fleet.topology import quota_millicpus
 from gardu_server.identity import accounts, audit
 from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
 from gardu_server.jobs import replicas
@@ -145,13 +146,12 @@ def _lock_for_change(tx: Tx, caller: Caller, name: str) -> Endpoint:
 
 
 def _require_quota(tx: Tx, org_id: str, spec: EndpointSpec) -> None:
-    gpus = max(spec.min_replicas, 1) * spec.nodes * spec.gpus_per_node
+    nodes = max(spec.min_replicas, 1) * spec.nodes
+    gpus = nodes * spec.gpus_per_node
     project = accounts.project_name(tx, org_id, spec.project)
     quotas.require_share(tx, org_id, spec.gpu_type or "", project, gpus)
     limits = quotas.limits_of(tx, org_id)
-    cpus = 0 if gpus else round(max(spec.min_replicas, 1) * spec.nodes * (spec.cpus or 0), 2)
-    if cpus > limits.cpus_allowed(tx):
-        raise QuotaExceeded(Message("jobs.over_max_cpus", cpus=cpus, most=limits.cpus_allowed(tx)))
+    limits.require_cpus(tx, quota_millicpus(gpus, nodes, spec.millicpus, spec.memory_mib))
     most = limits.max_gpus
     if most is not None and gpus > most:
         raise QuotaExceeded(Message("serving.over_gpu_quota", gpus=gpus, most=most))

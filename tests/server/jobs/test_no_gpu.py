@@ -118,6 +118,16 @@ def test_only_max_cpus_limits_it(world):
 
 
 @on_sqlite
+def test_memory_counts_against_max_cpus(world):
+    customer = world.customer()
+    customer.set_quota(max_cpus=3)
+    assert "counts as 4 processors" in refusal(customer, 403, cpus=0.1, memory="32GiB")
+    first, second = (customer.start(**SPEC, cpus=0.5, memory="16GiB") for _ in range(2))
+    assert (customer.client.quota().cpus_in_use, customer.reason(second)) == (2, "quota_exceeded")
+    assert customer.job(first).price_idr_per_hour == 1800 + 16 * 360
+
+
+@on_sqlite
 def test_an_organisation_with_no_quota_has_the_default(new_world):
     world = new_world(default_max_cpus=2)
     world.price_cpus()
@@ -139,6 +149,21 @@ def test_it_gives_way_at_once_is_refunded_and_starts_again(world):
     assert (attempt.reason.code, attempt.billed_seconds) == ("preempted", 25)
     assert attempt.refunded_idr == attempt.cost_idr > 0
     assert job.reason.message.startswith("Waiting for 1 × 4 vCPU to be spare.")
+    world.finish(training)
+    assert customer.job(job_id).state == "running"
+    world.assert_sound()
+
+
+@on_sqlite
+def test_its_own_organisation_cannot_buy_a_refund_by_making_it_give_way(world):
+    customer = world.customer()
+    job_id = customer.start(**SPEC, cpus=4)
+    world.run_for(20, 10)
+    training = customer.start(nodes=2, gpus_per_node=2)
+    world.run_for(20, 5)
+    [attempt] = customer.job(job_id).attempts
+    assert (attempt.reason.code, attempt.billed_seconds) == ("preempted", 25)
+    assert attempt.cost_idr > attempt.refunded_idr == 0
     world.finish(training)
     assert customer.job(job_id).state == "running"
     world.assert_sound()

@@ -211,7 +211,9 @@ class Monitor:
 
     async def _test_if_asked(self) -> None:
         test_id = self.wanted_test_id
-        is_busy = any(attempt.phase < Phase.EXITED for attempt in self._attempts.values())
+        # A job with no GPU outlives the fault, and would keep every GPU here out of service.
+        with_gpus = [attempt for attempt in self._attempts.values() if attempt.assignment.devices]
+        is_busy = any(attempt.phase < Phase.EXITED for attempt in with_gpus)
         is_busy = is_busy or bool(self._polling and not self._polling.done())
         if test_id is None or is_busy or (self._self_test and self._self_test.id == test_id):
             return

@@ -26,7 +26,7 @@ _FABRIC_NOT_READY = 802  # CUDA_ERROR_SYSTEM_NOT_READY.
 
 
 def first_problem(node: Node, baseline: Baseline) -> Message | None:
-    """Of an idle node."""
+    """Of a node whose GPUs are idle."""
     found = node.inventory
     try:
         node.runtime.probe()

@@ -134,9 +134,8 @@ def _settings(controller: str, limits: Limits, is_version_2: bool) -> dict[str, 
     if controller == "pids":
         return {"pids.max": limits.processes}
     if controller == "cpu" and is_version_2:
-        weight = min(
-            max(round(limits.weight_cpus * 25), 1), 10_000
-        )  # In proportion up to 400 cores.
+        # In proportion up to 400 cores.
+        weight = min(max(round(limits.weight_cpus * 25), 1), 10_000)
         return {"cpu.max": f"{quota_us} {_PERIOD_US}", "cpu.weight": weight}
     if controller == "cpu":
         quota = {"cpu.cfs_period_us": _PERIOD_US, "cpu.cfs_quota_us": quota_us}

@@ -38,9 +38,12 @@ class ContainerRuntime(isolation.IsolatingRuntime):
     name = "container"
     can_lock_memory = True
 
-    def probe(self) -> None:
+    def __init__(self, exposed: Sequence[Path] = (), hidden: Sequence[Path] = ()) -> None:
+        super().__init__(exposed, hidden)
         self._env_by_image: dict[str, dict[str, str]] = {}
         self._accounts_by_image: dict[str, dict[str, str]] = {}
+
+    def probe(self) -> None:
         self._engine = Engine.find()
         try:
             isolation.try_out(self, self._engine.name)

@@ -28,7 +28,7 @@ class Meter(Table):
     price_idr_per_gpu_hour: Mapped[int]
     list_price_idr_per_gpu_hour: Mapped[int]
     # Of a job with no GPU, on all its nodes together.
-    millicpus: Mapped[int] = mapped_column(default=0, server_default="0")
+    millicpus: Mapped[int] = mapped_column(default=0, server_default="0")  # As `max_cpus` counts.
     cpu_idr_per_hour: Mapped[int] = mapped_column(default=0, server_default="0")
     list_cpu_idr_per_hour: Mapped[int] = mapped_column(default=0, server_default="0")
     grace_seconds: Mapped[int]

@@ -98,7 +98,7 @@ def _job_time(used: AnyRow) -> _Row:
     else:
         hours, unit = int(used.seconds) / 3600, "Hours"
         discount_idr = (meter.list_cpu_idr_per_hour - meter.cpu_idr_per_hour) * hours
-        charge = _charge("Usage", cost_idr, _NO_GPU, f"{meter.millicpus / 1000:g} processors")
+        charge = _charge("Usage", cost_idr, _NO_GPU, "Processors and memory")
     return charge | {
         "ListCost": cost_idr + round(discount_idr),
         **dict.fromkeys(("PricingQuantity", "ConsumedQuantity"), hours),

@@ -67,12 +67,12 @@ def stop(tx: Tx, attempt: Attempt, outcome: Outcome, *, heard_ms: int | None = N
     settle(tx, attempt)
 
 
-def give_way(tx: Tx, attempt: Attempt) -> None:
+def give_way(tx: Tx, attempt: Attempt, outcome: Outcome) -> None:
     """For one with no GPU. If it is stopping already, it keeps its reason and loses its time."""
     if attempt.has_exited:
         return
     if attempt.stop_grace_seconds is None:
-        stop(tx, attempt, outcomes.GAVE_WAY)
+        stop(tx, attempt, outcome)
     elif attempt.stop_grace_seconds > outcomes.GIVING_WAY_SECONDS:
         attempt.stop_grace_seconds = outcomes.GIVING_WAY_SECONDS
         attempts.wake_agents(tx, attempt)

@@ -14,7 +14,7 @@ from gardu_server.core import outbox
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import allocations, inventory, nodes, outbound
-from gardu_server.fleet.topology import ANY_MOUNT, has_mount
+from gardu_server.fleet.topology import ANY_MOUNT, has_mount, quota_millicpus
 from gardu_server.identity import secrets
 from gardu_server.jobs import attempts, logs, outcomes, states, volumes
 from gardu_server.jobs.ending import stopping
@@ -144,7 +144,7 @@ def _open_meter(tx: Tx, attempt: Attempt) -> None:
         region=job.region or inventory.region_of(tx, attempt.nodes[0].node_id),
         tier="reserved" if reservation_id else job.tier,
         list_price_idr_per_gpu_hour=0 if reservation_id else job.list_price_idr_per_gpu_hour,
-        millicpus=0 if job.gpus_per_node else job.nodes * (job.millicpus or 0),
+        millicpus=quota_millicpus(job.terms.gpus, job.nodes, job.millicpus, job.memory_mib),
         list_cpu_idr_per_hour=job.list_cpu_idr_per_hour,
     )
     terms = replace(job.terms, price_idr_per_gpu_hour=attempt.price_idr_per_gpu_hour)

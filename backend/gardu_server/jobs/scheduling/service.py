@@ -35,6 +35,10 @@ _OUTCOMES = {
     StopReason.RESERVATION_BEGINS: outcomes.RESERVED,
     StopReason.RESERVATION_ENDS: outcomes.RESERVATION_ENDED,
 }
+_GIVING_WAY = {
+    StopReason.GIVES_WAY: outcomes.GAVE_WAY,
+    StopReason.GIVES_WAY_TO_OWN: outcomes.GAVE_WAY_TO_OWN,
+}
 
 
 @contextmanager
@@ -97,8 +101,8 @@ def _carry_out(platform: Platform, loaded: snapshot_reader.Loaded, decided: Plan
     for job_id, cause in decided.stops.items():
         with suppress_and_log("scheduler", job_id=job_id), platform.write() as tx:
             attempt = attempts.lock(tx, loaded.attempt_ids[job_id])
-            if cause is StopReason.GIVES_WAY:  # The plan names it until it has gone.
-                stopping.give_way(tx, attempt)
+            if cause in _GIVING_WAY:  # The plan names it until it has gone.
+                stopping.give_way(tx, attempt, _GIVING_WAY[cause])
                 continue
             if attempt.stop_grace_seconds is None and attempt.ended_at is None:
                 stopping.stop(tx, attempt, _OUTCOMES[cause])

@@ -14,7 +14,7 @@ from gardu_server.billing import quotas, wallets
 from gardu_server.billing.metering import meters, rules, spending, usage
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory, outbound
-from gardu_server.fleet.topology import Fleet, Shape, mask_of, numbers_in
+from gardu_server.fleet.topology import Fleet, Shape, mask_of, numbers_in, quota_millicpus
 from gardu_server.jobs import dependencies
 from gardu_server.jobs.launching import sharing
 from gardu_server.jobs.models import JOB_PROJECT, Attempt, AttemptNode, Job, Sweep
@@ -103,7 +103,7 @@ def take(tx: Tx) -> Loaded:
     millicpus_in_use = Counter[str]()
     for run in running:
         in_use[run.org_id] += run.gpus
-        millicpus_in_use[run.org_id] += run.billed_millicpus
+        millicpus_in_use[run.org_id] += run.quota_millicpus
         for host, gpus in run.allocation:
             free[host] &= ~gpus
     snapshot = Snapshot(
@@ -276,7 +276,7 @@ def running_jobs(
                 memory_mib=row.memory_mib,
                 also_on=tuple(also_on.get(attempt_id, ())),
                 is_exclusive=row.is_exclusive,
-                billed_millicpus=0 if gpus else row.nodes * row.millicpus,
+                quota_millicpus=quota_millicpus(gpus, row.nodes, row.millicpus, row.memory_mib),
             )
         )
     return runs, attempt_ids

@@ -11,6 +11,7 @@ from gardu_server.billing.metering import meters, spending
 from gardu_server.core.errors import BudgetExceeded, InsufficientFunds, Invalid, QuotaExceeded
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
+from gardu_server.fleet.topology import quota_millicpus
 from gardu_server.identity.permissions import Caller, Permission, lock_org, pin_org
 from gardu_server.jobs import dependencies, earlier_jobs, states, workloads
 from gardu_server.jobs.models import Job
@@ -128,9 +129,8 @@ def _check_quota(tx: Tx, org_id: str, offer: Quote, caps: quotas.Caps) -> None:
     gpus, limits = offer.terms.gpus, caps.limits
     if limits.max_gpus is not None and gpus > limits.max_gpus:
         raise QuotaExceeded(Message("jobs.over_max_gpus", gpus=gpus, most=limits.max_gpus))
-    cpus, most_cpus = offer.estimate.cpus or 0, limits.cpus_allowed(tx)
-    if cpus > most_cpus:
-        raise QuotaExceeded(Message("jobs.over_max_cpus", cpus=cpus, most=most_cpus))
+    spec = offer.spec
+    limits.require_cpus(tx, quota_millicpus(gpus, spec.nodes, spec.millicpus, spec.memory_mib))
     if caps.has_shares:
         quotas.require_share(tx, org_id, offer.estimate.gpu_type, offer.spec.project, gpus)
     monthly = limits.max_gpu_seconds_per_month

@@ -21,7 +21,7 @@ def waiting(name, cpus, count=1, **fields):
 
 
 def running(name, cpus, host=0, **fields):
-    asks = {"millicpus": cpus * 1000, "memory_mib": 1024, "billed_millicpus": cpus * 1000}
+    asks = {"millicpus": cpus * 1000, "memory_mib": 1024, "quota_millicpus": cpus * 1000}
     return run(name, {host: []}, **asks, **fields)
 
 

@@ -9,7 +9,7 @@ def obstacle(job: Request, allowance: Allowance, *, is_prepaid: bool) -> WaitRea
         return WaitReason.SUSPENDED
     # A limit that was lowered leaves less than nothing, which must stop only those that count.
     gpus = job.shape.gpus
-    if not gpus and job.shape.billed_millicpus > allowance.millicpus:
+    if not gpus and job.shape.quota_millicpus > allowance.millicpus:
         return WaitReason.MAX_CPUS
     if gpus and gpus > allowance.gpus:
         return WaitReason.MAX_GPUS
@@ -31,7 +31,7 @@ def after_start(allowance: Allowance, job: Request, is_prepaid: bool) -> Allowan
         max(0, allowance.gpu_seconds - job.hold_gpu_seconds),
         allowance.max_gpus,
         allowance.is_suspended,
-        allowance.millicpus - job.shape.billed_millicpus,
+        allowance.millicpus - job.shape.quota_millicpus,
     )
 
 

@@ -43,6 +43,7 @@ class StopReason(Enum):
     RESERVATION_BEGINS = 2
     RESERVATION_ENDS = 3
     GIVES_WAY = 4  # It has no GPU, and a job that has needs its room.
+    GIVES_WAY_TO_OWN = 5  # Likewise, to a job of its own organisation.
 
 
 class Placement(NamedTuple):

@@ -26,12 +26,14 @@ def add_to_plan(
 ) -> None:
     """The snapshot and the plan are of the jobs with GPUs; the last two, of those with none."""
     leftovers = _Leftovers(snapshot, plan, running)
+    arriving = {(p.job.org_id, host) for p in plan.places for host, _ in p.allocation}
     for run in leftovers.in_the_way():
-        plan.stops[run.job_id] = StopReason.GIVES_WAY
+        is_for_own = any((run.org_id, host) in arriving for host, _ in run.allocation)
+        plan.stops[run.job_id] = StopReason.GIVES_WAY_TO_OWN if is_for_own else StopReason.GIVES_WAY
     _await_handovers(snapshot, plan, running)
     millicpus_in_use = Counter[str]()
     for run in running:
-        millicpus_in_use[run.org_id] += run.billed_millicpus
+        millicpus_in_use[run.org_id] += run.quota_millicpus
     for job in _in_turns(queue, millicpus_in_use):
         reason = allowances.obstacle(job, False)
         if reason is None and allowances.would_delay_its_own(job, False):
@@ -40,7 +42,7 @@ def add_to_plan(
             plan.waits.append((job, reason))
         else:
             allowances.spend(job, False)
-            millicpus_in_use[job.org_id] += job.shape.billed_millicpus
+            millicpus_in_use[job.org_id] += job.shape.quota_millicpus
 
 
 def _await_handovers(snapshot: Snapshot, plan: Plan, running: Iterable[Running]) -> None:

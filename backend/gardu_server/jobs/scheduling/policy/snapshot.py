@@ -57,7 +57,7 @@ class Request(NamedTuple):
             self.shape.memory_mib,
             (),
             self.shape.is_exclusive,
-            self.shape.billed_millicpus,
+            self.shape.quota_millicpus,
         )
 
 
@@ -80,7 +80,7 @@ class Running(NamedTuple):
     # GPUs of a host that are not on offer. A host with none shares a machine with the job's node.
     also_on: Allocation = ()
     is_exclusive: bool = False
-    billed_millicpus: int = 0  # On all its nodes, if it has no GPU.
+    quota_millicpus: int = 0  # What it takes of `max_cpus`.
 
     @property
     def footprint(self) -> Allocation:
