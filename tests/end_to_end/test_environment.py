@@ -114,7 +114,7 @@ def test_a_setup_is_cached_until_something_that_it_used_differs(sandbox, tmp_pat
     setup = """sh tools/build.sh
         echo "${TOKEN:-none}" | wc -c >~/token
         mv old moved; echo more >>notes; touch /tmp/left
-        mkdir $GARDU_SETUP_DIR/bin; cp /bin/echo $GARDU_SETUP_DIR/bin/say"""
+        cp /bin/echo $GARDU_SETUP_DIR/bin/say"""
     files = {"tools/build.sh": "mkdir out\r\ncp word out/\r\n", "word": "a\n", "train.py": ""}
     files |= {"old/file": "m\n", "notes": "n\n"}
     command = "say $(cat out/word ~/token moved/file notes); test ! -e old -a ! -e /tmp/left"

@@ -60,10 +60,9 @@ def begin_top(context: AttemptContext, mounts: Mapping[str, Mount], name: str) -
     """Make the new layer that pip and uv fill. Return the variables that a command then needs."""
     folder, user = mounts[name].source, context.node.runtime.job_user
     # Python remembers a folder of PYTHONPATH that is missing when it starts.
-    for part in [*reversed(Path(SITE).parents), Path(SITE)]:
+    for part in [*reversed(Path(SITE).parents), Path(SITE), Path("bin")]:
         make_own(folder / part, user)
     if _has_uv(context):
-        make_own(folder / "bin", user)
         _write(folder / "bin/uv", _UV_PROGRAM, user)
         _write(folder / SITE / "uv.py", _UV_MODULE, user)
     settings = {
