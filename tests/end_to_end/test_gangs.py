@@ -63,9 +63,13 @@ def test_node_0_reaches_every_host_also_past_an_agents_restart_and_ends_the_job(
         head -c 3000000 /dev/urandom >"$TMPDIR/sent"
         ssh node-1 'echo waiting >&2; {wait_for_file("$GARDU_CHECKPOINT_DIR/go")}; cat' \\
           <"$TMPDIR/sent" | cmp - "$TMPDIR/sent"
+        scp -q "$GARDU_HOSTFILE" me@node-1:by-scp
+        rsync pi.py node-1:by-rsync
+        ssh node-1 'cat by-scp by-rsync; rm by-*' | cmp - <(cat "$GARDU_HOSTFILE" pi.py)
         ssh node-1 'echo saved >result; sleep 999 >/dev/null 2>&1 & exit 9' || echo "status $?"
     """
     program("ssh", "openssh-client")
+    program("rsync", "rsync")
     client = stack.customer()
     spec = {"command": command, "gpus_per_node": 2, "env": {"KOTA": "Solo"}, "region": runtime}
     job = client.submit(spec | HEAD | {"code": client.upload_code(ROOT / "examples/mpi").id})
@@ -112,7 +116,7 @@ def test_a_ray_cluster_spans_the_job(stack):
 
 
 def test_a_quiet_head_hangs_the_job_although_the_others_only_wait(stack):
-    job, _ = run(stack.customer(), "sleep 999", hang_timeout=1, region="process", **HEAD)
+    job, _ = run(stack.customer(), "srun sleep 999", hang_timeout=1, region="process", **HEAD)
     assert job.reason.code == "hung"
 
 
@@ -220,8 +224,22 @@ def test_a_slurm_script_runs_its_steps_and_ends_at_a_failed_task(stack, runtime,
     assert (done.returncode, "line 3: --output: not honoured" in done.stderr) == (6, True)
 
 
+def test_exclusive_steps_take_turns_and_what_a_task_leaves_running_holds_no_step(stack, tmp_path):
+    script = tmp_path / "farm.sbatch"
+    script.write_text("""#SBATCH -N 2 -c 1 --gres=gpu:1
+        for step in 1 2 3; do
+          srun -n1 -w node-0 --exclusive sh -c 'mkdir turn && sleep 1 && rmdir turn' &
+        done
+        wait
+        srun -K0 sh -c 'echo $SLURM_GTIDS $SLURM_STEP_GPUS; sleep 999 & exit $((4 + NODE_RANK))'
+    """)
+    done = sbatch(stack, stack.customer(), script)
+    said = sorted(done.stdout.replace("[node 0] ", "").splitlines())
+    assert (done.returncode, said) == (5, ["0 0", "1 0"]), done.stderr
+
+
 def test_a_stop_reaches_the_tasks_on_every_node_and_they_may_save(stack):
-    task = 'trap "sleep 3; echo saved $NODE_RANK; exit" TERM; echo up; sleep 999 & wait'
+    task = '(trap "sleep 7; echo saved $NODE_RANK; exit" TERM; echo up; sleep 999 & wait); true'
     client, spec = stack.customer(), {"grace_period": 120, "region": "sandbox"}
     job = client.submit({"command": f"srun sh -c '{task}'"} | spec | HEAD)
     await_log(client, job, "up", count=2)

@@ -23,6 +23,7 @@ _REFUSED = {
     "hold": "submit the job when it is to start",
     "input": "redirect the input in the script",
     "test-only": "give --dry-run or --estimate",
+    "tres-per-task": "write --gpus-per-task and --cpus-per-task",
     "wrap": "write the command in the script",
 }
 _ADVICE = {
@@ -39,6 +40,13 @@ _ADVICE = {
     "signal": "a job gets SIGTERM at its time limit, and then its grace period",
 }
 _UNREAD = "ignored, as by sbatch: a directive starts its line, above the first command"
+_USES_THE_CLUSTERS_SOFTWARE = re.compile(
+    r"\s*((module|ml) +[\w-]|(conda|mamba|source|\.) +activate\b|(source|\.) +[/~]\S*/activate\b)"
+)
+_NO_SOFTWARE = (
+    "a job lacks the cluster's modules and environments; "
+    "remove the line, and give --package or --image"
+)
 _MIB_PER_UNIT = {"K": 1 / 1024, "": 1, "M": 1, "G": 1024, "T": 1024**2}
 _COUNT = "[1-9][0-9]{0,5}"
 _NUMBER = "[0-9]{1,9}"
@@ -58,6 +66,9 @@ class BatchScript:
         self._read_time()
         self._read_array()
         self._read_the_rest()
+        for number, line in enumerate(text.split("\n"), 1):
+            if "image" not in flags and _USES_THE_CLUSTERS_SOFTWARE.match(line):
+                self._notes.append((number, f"line {number}: {_NO_SOFTWARE}"))
         self._env["SLURM_JOB_NAME"] = flags.get("name", self.fields["name"])
         self.fields |= {**flags, "env": self._env | flags.get("env", {})}
 
@@ -74,8 +85,10 @@ class BatchScript:
             tasks = math.ceil(tasks / asked_nodes) * nodes
             self._env["SLURM_NTASKS"] = str(tasks)
         per_node = math.ceil(tasks / nodes) if tasks else per_node or 1
-        gpus = flags.get("gpus_per_node", self._gpus(asked_nodes, per_node))
-        self.fields["gpus_per_node"] = gpus
+        asked_gpus = self._gpus(asked_nodes, per_node)
+        gpus = self.fields["gpus_per_node"] = flags.get("gpus_per_node", asked_gpus)
+        if 0 < gpus < asked_gpus and "exclusive" in self._left:
+            self._note(self._left.pop("exclusive"), "not honoured; --gpus asks for part of a node")
         if not gpus and "gpus_per_node" not in flags:  # On some clusters, a partition implies them.
             self._notes.append((0, "it asks for no GPU, and gets none unless you give --gpus"))
         cpus = self._count("cpus-per-task", "SLURM_CPUS_PER_TASK") * per_node

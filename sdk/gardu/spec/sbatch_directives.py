@@ -25,7 +25,8 @@ _WITH_A_VALUE = """
     mail-user mcs-label mem mem-bind mem-per-cpu mem-per-gpu mincpus network nodefile nodelist nodes
     ntasks ntasks-per-core ntasks-per-gpu ntasks-per-node ntasks-per-socket open-mode output
     partition power prefer priority profile qos reservation segment signal sockets-per-node switches
-    tasks-per-node thread-spec threads-per-core time time-min tmp uid wait-all-nodes wckey wrap
+    tasks-per-node thread-spec threads-per-core time time-min tmp tres-bind
+    tres-per-task uid wait-all-nodes wckey wrap
 """
 _LETTERS = """
     A=account a=array B=extra-node-info b=begin C=constraint c=cpus-per-task D=chdir d=dependency

@@ -100,7 +100,7 @@ def prepare(tmp_path):
         (["python train.py"], "Cannot run 'python train.py'"),
         (["python", "train.py", "&&", "python", "train.py"], "No shell reads a list"),
         ("python train.py\nsrun python train.py", "There is no srun"),
-        ("python train.py\nmodule load cuda", "Cannot run 'module'"),
+        ("python train.py\nmodule load cuda", "Cannot run 'module': a job has no modules"),
         ("./careful.sh", "Line 2 of careful.sh"),
         ("conda activate torch\npython train.py", "conda shell.bash hook"),
         ("cd $SLURM_SUBMIT_DIR\npython train.py", "SLURM_SUBMIT_DIR is not set"),

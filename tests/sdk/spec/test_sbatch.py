@@ -90,11 +90,27 @@ def test_all_that_is_not_honoured_is_named():
     assert spec_of("--exclusive", gpus_per_node=8).exclusive
 
 
+def test_a_script_that_is_shrunk_to_part_of_a_node_shares_it():
+    assert spec_of("--exclusive -G 8", gpus_per_node=8).exclusive
+    assert not spec_of("--exclusive -G 8", gpus_per_node=1).exclusive
+    [note] = script_of("--exclusive -G 8", gpus_per_node=1).notes
+    assert note.startswith("line 2: --exclusive: not honoured")
+
+
+def test_each_line_that_needs_the_clusters_software_is_named_unless_an_image_may_have_it():
+    text = "#SBATCH -G 1\nmodule load cuda\n  source activate ml\n. ~/env/bin/activate\n"
+    text += "# module purge\nmodule=a\npython -m venv env\nsource env/bin/activate"
+    notes = BatchScript(text, {}).notes
+    assert [note[:6] for note in notes if "--package" in note] == ["line 2", "line 3", "line 4"]
+    assert BatchScript(text, {"image": "conda"}).notes == []
+
+
 @pytest.mark.parametrize(
     ("directive", "words"),
     [
         ("--dependency=afterok:1", "give --after"),
         ("-D /home/me", "--chdir: cannot be honoured"),
+        ("--tres-per-task=gres/gpu:1", "write --gpus-per-task"),
         ("--nodez=2", "'--nodez=2' is not an option"),
         ("--node=2", "--node may mean"),
         ("\u2013-nodes=2", "is not an option"),

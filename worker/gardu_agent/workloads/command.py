@@ -115,7 +115,7 @@ class _ProgramBuilder:
                 found, job.env, code, job.nodes
             )
         shares_gpus = bool(node.inventory.gpus) and not (node.runtime.is_isolated or has_all_gpus)
-        tools = {"ssh", "pdsh"} if has_head or job.nodes > 1 else set()
+        tools = {"ssh", "scp", "pdsh"} if has_head or job.nodes > 1 else set()
         if slurm.is_wanted(job, found):
             tools |= slurm.TOOLS
         return launchers.Gang(job.nodes, may_work_apart, shares_gpus, has_head, tools)

@@ -27,11 +27,15 @@ def environment() -> dict[str, str]:
     return env
 
 
-def leave_to_the_images(tool: str, arguments: list[str]) -> None:
-    """Returns only if the image has no such program."""
+def of_the_image(tool: str) -> str | None:
     # Another node's shims may be on PATH too, where the two share a machine.
     folders = [f for f in os.get_exec_path() if not os.path.exists(f"{f}/../launch_in_job.py")]
-    if real := shutil.which(tool, path=os.pathsep.join(folders)):
+    return shutil.which(tool, path=os.pathsep.join(folders))
+
+
+def leave_to_the_images(tool: str, arguments: list[str]) -> None:
+    """Returns only if the image has no such program."""
+    if real := of_the_image(tool):
         become(real, [tool, *arguments])
 
 

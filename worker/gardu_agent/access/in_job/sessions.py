@@ -16,6 +16,8 @@ from gardu_agent.access.in_job.caller import PIECE_BYTES, SIGNAL_EXIT_CODES, env
 _Session = asyncssh.SSHServerProcess[bytes]
 
 SCRIPT_VARIABLE = "GARDU_TASK_SCRIPT"  # The only one that a client may set.
+STEP_VARIABLE = "GARDU_TASK_OF_STEP"  # By it, a client asks for `end_leftovers`.
+_LEFTOVER_SECONDS = 3  # For one that is only passing on the last output, such as `tee`.
 _HANG_UP_SECONDS = 1
 _QUIET_SECONDS = 0.1
 # Not a login shell, whose /etc/profile would replace the job's PATH. The file may set "$@".
@@ -118,10 +120,18 @@ class Sessions:
             await session.wait_closed()
             _signal(child, signal.SIGHUP)
 
+        def pass_on(name: str) -> None:
+            if name == "TERM":
+                is_stopping.set()
+            _signal_by_name(child, name)
+
+        is_stopping = asyncio.Event()
         self._running[child] = session
         # asyncssh would put a signal in the input, which nobody reads after its end.
-        session.signal_received = partial(_signal_by_name, child)  # type: ignore[method-assign]
+        session.signal_received = pass_on  # type: ignore[method-assign, assignment]
         helpers = [asyncio.ensure_future(work) for work in (feeding, hang_up_when_closed())]
+        if session.env.get(STEP_VARIABLE):
+            helpers.append(asyncio.create_task(end_leftovers(child, is_stopping)))
         try:
             await asyncio.gather(*outputs)
             return await child.wait()
@@ -139,6 +149,15 @@ class Sessions:
         given = {"TERM": session.term_type, "SSH_AUTH_SOCK": session.channel.get_agent_path()}
         given[SCRIPT_VARIABLE] = session.env.get(SCRIPT_VARIABLE)
         return self._env | {name: value for name, value in given.items() if value}
+
+
+async def end_leftovers(child: Process, is_stopping: asyncio.Event) -> None:
+    """Slurm ends what a task leaves running. Holding the task's output, it would hold `srun`."""
+    while child.returncode is None:  # `wait` would wait for the output too.
+        await asyncio.sleep(_LEFTOVER_SECONDS)
+    await asyncio.sleep(_LEFTOVER_SECONDS)
+    if not is_stopping.is_set():  # A stop ends a shell at once, while its program may be saving.
+        _signal(child, signal.SIGKILL)
 
 
 async def _take_input(

@@ -34,7 +34,7 @@ def main() -> None:
 
 async def _run(gang: Gang, arguments: list[str]) -> int:
     options = srun_options.read(arguments)
-    if not (options.gpus_per_task or options.gpus_per_node or options.gpus):
+    if {options.gpus_per_task, options.gpus_per_node, options.gpus} == {None}:
         options.gpus_per_task = _number("SLURM_GPUS_PER_TASK")
     tasks = _tasks(gang, options, _lay_out(gang, options))
     is_strict = options.kill_on_bad_exit == "1"
@@ -68,11 +68,21 @@ def _lay_out(gang: Gang, options: Namespace) -> list[_Share]:
         raise ToolError(f"the step needs {wanted[0]} GPUs on a node, and the job has {on_node}")
     claims = Path(gang.variables["TMPDIR"], ".gardu-steps")
     if wanted[0] and not options.overlap:
-        gpus_by_rank = step_claims.gpus(claims, ranks, wanted, on_node)
+        gpus_by_rank = step_claims.wait_for(claims, "gpu", ranks, wanted, on_node)
+    elif (options.exclusive or options.exact) and not options.overlap:
+        at_once = max(_tasks_that_fit(options, len(gang.members)), counts[0])
+        gpus_by_rank = {r: [] for r in step_claims.wait_for(claims, "task", ranks, counts, at_once)}
     else:
         chosen = step_claims.least_busy(claims, ranks, len(counts))
         gpus_by_rank = {rank: list(range(n)) for rank, n in zip(chosen, wanted, strict=True)}
     return [_Share(r, n, gpus_by_rank[r]) for r, n in zip(gpus_by_rank, counts, strict=True)]
+
+
+def _tasks_that_fit(options: Namespace, job_nodes: int) -> int:
+    """On one node's processors, of which Slurm would have given each of the job's tasks one."""
+    cpus = max(_number("SLURM_CPUS_ON_NODE"), math.ceil(_number("SLURM_NTASKS") / job_nodes))
+    each: int = options.cpus_per_task or _number("SLURM_CPUS_PER_TASK") or 1
+    return cpus // each
 
 
 def _task_counts(options: Namespace, usable_nodes: int, job_nodes: int) -> list[int]:
@@ -104,6 +114,9 @@ def _tasks(gang: Gang, options: Namespace, shares: list[_Share]) -> list[Task]:
     tasks: list[Task] = []
     for index, share in enumerate(shares):
         of_node = {"SLURM_NODEID": index, "PET_NODE_RANK": index, "SLURMD_NODENAME": hosts[index]}
+        of_node["SLURM_GTIDS"] = ",".join(str(len(tasks) + n) for n in range(share.tasks))
+        if listed := ",".join(map(str, share.gpus)) or gang.variables.get("SLURM_JOB_GPUS"):
+            of_node["SLURM_STEP_GPUS"] = listed
         for local_id in range(share.tasks):
             variables = of_step | of_node | {"SLURM_PROCID": len(tasks), "SLURM_LOCALID": local_id}
             lines = [_export(gang, name, str(value)) for name, value in variables.items()]
@@ -112,7 +125,7 @@ def _tasks(gang: Gang, options: Namespace, shares: list[_Share]) -> list[Task]:
             lines += _showing_only(gpus) if gpus else []
             lines.append(f"cd {folder} && exec {command}")
             label = f"{len(tasks):{len(str(total - 1))}}: " if options.label else ""
-            tasks.append(Task(share.rank, "\n".join(lines), label))
+            tasks.append(Task(share.rank, "\n".join(lines), label, is_of_step=True))
     return tasks
 
 

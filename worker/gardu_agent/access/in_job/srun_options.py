@@ -10,12 +10,13 @@ from gardu_agent.access.in_job.caller import ToolError
 _COUNTS = ["--nodes -N", "--ntasks -n", "--ntasks-per-node --tasks-per-node", "--cpus-per-task -c"]
 # They choose among what the job has already, or ask for what every step gets.
 _MET = ["--job-name -J", "--jobid", "--partition -p", "--account -A", "--qos -q"]
-_MET_FLAGS = ["--exact", "--unbuffered -u", "--quiet -Q", "--verbose -v", "--overcommit -O"]
+_MET_FLAGS = ["--unbuffered -u", "--quiet -Q", "--verbose -v", "--overcommit -O"]
 _NOT_HONOURED = [
     *("--cpu-bind --cpu_bind", "--mem-bind", "--gpu-bind", "--accel-bind", "--hint", "--mpi"),
     *("--mem", "--mem-per-cpu", "--mem-per-gpu", "--cpus-per-gpu", "--threads-per-core"),
     *("--output -o", "--error -e", "--open-mode", "--distribution -m", "--time -t", "--wait -W"),
 ]
+_ADVICE = {"--mpi": " Start an MPI program with mpirun, or each task is a world of its own."}
 # Their values are optional, so they take one only after `=`.
 _BARE = {"-K": "-K1", "--kill-on-bad-exit": "-K1"}
 
@@ -46,7 +47,7 @@ def read(arguments: list[str]) -> argparse.Namespace:
         parser.add_argument(*names.split(), type=_gpus)
     for names in ("--nodelist -w", "--exclude -x", "--chdir -D", "--export", *_MET, *_NOT_HONOURED):
         parser.add_argument(*names.split(), default="")
-    for names in ("--label -l", "--overlap", "--exclusive", *_MET_FLAGS):
+    for names in ("--label -l", "--overlap", "--exclusive", "--exact", *_MET_FLAGS):
         parser.add_argument(*names.split(), action="store_true")
     parser.add_argument("--relative", "-r", type=int, default=0)
     parser.add_argument("--kill-on-bad-exit", "-K", choices=["0", "1"], default="1")
@@ -60,5 +61,6 @@ def read(arguments: list[str]) -> argparse.Namespace:
     options.command = command[1:] if command[0] == "--" else command
     for name in (names.split()[0] for names in _NOT_HONOURED):
         if getattr(options, name[2:].replace("-", "_")) not in ("", "none"):
-            print(f"[gardu] srun: {name} is not honoured.", file=sys.stderr, flush=True)
+            advice = _ADVICE.get(name, "")
+            print(f"[gardu] srun: {name} is not honoured.{advice}", file=sys.stderr, flush=True)
     return options

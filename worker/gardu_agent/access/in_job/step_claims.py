@@ -14,11 +14,11 @@ from pathlib import Path
 _PAUSE_SECONDS = 0.2
 
 
-def gpus(
-    folder: Path, ranks: Sequence[int], wanted: Sequence[int], per_node: int
+def wait_for(
+    folder: Path, kind: str, ranks: Sequence[int], wanted: Sequence[int], per_node: int
 ) -> dict[int, list[int]]:
-    """Wait until some of the nodes have these numbers of GPUs free. Return them by rank."""
-    while (claimed := _claim(folder, "gpu", ranks, wanted, per_node)) is None:
+    """Wait until some of the nodes have these numbers of slots free. Return them by rank."""
+    while (claimed := _claim(folder, kind, ranks, wanted, per_node)) is None:
         time.sleep(_PAUSE_SECONDS)
     return claimed
 

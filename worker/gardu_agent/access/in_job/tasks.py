@@ -5,14 +5,14 @@ import os
 import signal
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 import asyncssh
 
 from gardu_agent.access.in_job import caller, client
 from gardu_agent.access.in_job.gang import Gang
-from gardu_agent.access.in_job.sessions import SCRIPT_VARIABLE
+from gardu_agent.access.in_job.sessions import SCRIPT_VARIABLE, STEP_VARIABLE, end_leftovers
 
 _Running = Process | asyncssh.SSHClientProcess[bytes]
 
@@ -27,13 +27,14 @@ class Task(NamedTuple):
     rank: int  # Of its node.
     script: str
     label: str = ""  # Before each line of its output.
+    is_of_step: bool = False  # What it leaves running ends with it.
 
 
 class Tasks:
     def __init__(self, gang: Gang, tasks: Sequence[Task]) -> None:
         self._gang, self._tasks = gang, tasks
         self._running: list[_Running] = []
-        self._is_stopping = False
+        self._is_stopping = asyncio.Event()
 
     async def run(self, *, sends_input: bool, stops_at_failure: bool) -> int:
         """The status of the failure that stopped the others, or else the highest."""
@@ -52,7 +53,7 @@ class Tasks:
         try:
             for ending in asyncio.as_completed(map(self._attend, self._tasks, processes)):
                 codes.append(await ending)
-                if codes[-1] and stops_at_failure and not self._is_stopping:
+                if codes[-1] and stops_at_failure and not self._is_stopping.is_set():
                     cause = codes[-1]
                     self._stop()
                     loop.call_later(_KILL_SECONDS, self._signal, signal.SIGKILL)
@@ -63,7 +64,11 @@ class Tasks:
 
     async def _attend(self, task: Task, process: _Running) -> int:
         label = task.label.encode()
-        await asyncio.gather(_show(process.stdout, 1, label), _show(process.stderr, 2, label))
+        with ExitStack() as exits:
+            if task.is_of_step and isinstance(process, Process):
+                ending = asyncio.create_task(end_leftovers(process, self._is_stopping))
+                exits.callback(ending.cancel)
+            await asyncio.gather(_show(process.stdout, 1, label), _show(process.stderr, 2, label))
         if isinstance(process, Process):
             code = await process.wait()
         else:
@@ -73,8 +78,8 @@ class Tasks:
 
     def _stop(self) -> None:
         """Once, since DeepSpeed sends SIGINT and SIGTERM, and a second would cut a save short."""
-        if not self._is_stopping:
-            self._is_stopping = True
+        if not self._is_stopping.is_set():
+            self._is_stopping.set()
             self._signal(signal.SIGTERM)
 
     def _signal(self, number: int) -> None:
@@ -89,6 +94,7 @@ class Tasks:
 async def _start(task: Task, connection: asyncssh.SSHClientConnection | None) -> _Running:
     env = {SCRIPT_VARIABLE: task.script}
     if connection:
+        env |= {STEP_VARIABLE: "1"} if task.is_of_step else {}
         return await connection.create_process(_RUN_SCRIPT, env=env, encoding=None)
     return await asyncio.create_subprocess_exec(
         *("/bin/sh", "-c", _ENTER, _RUN_SCRIPT),

@@ -72,6 +72,8 @@ def _no_program(program: str, code: Code) -> Message:
         return Message("agent.program_in_folder", program=program)
     if program in _WINDOWS_PYTHONS:
         return Message("agent.program_of_windows", program=program)
+    if program in ("module", "ml"):
+        return Message("agent.program_of_modules", program=program)
     if program == "python":
         return Message("agent.program_may_be_python3", program=program)
     return Message("agent.program_missing", program=program)
