@@ -2,7 +2,8 @@
 
 import json
 import re
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 
 import httpx
 import pytest
@@ -10,9 +11,13 @@ from playwright.sync_api import expect
 from websockets.sync.client import connect
 
 from gardu.spec.loading import load_endpoint
-from tests.support.dashboard import printed_link
+from gardu_server.core.settings import Settings
+from gardu_server.identity.login.sign_in import operators_link
+from gardu_server.ops.schema import open_platform
+from tests.support.dashboard import Page, printed_link
 from tests.support.jobs import log_of
 from tests.support.processes import NO_CERTIFICATES, ROOT, eventually, gardu
+from tests.support.sites import ticket_in
 from tests.support.stacks import Doubled, Embedded
 
 pytestmark = pytest.mark.timeout(600)
@@ -46,10 +51,30 @@ def type_until(terminal, keys, text):
         shown += content[0] if kind == "stdout" else ""
 
 
+def kernels_through_each_api(stack, org_id, job_id):
+    """With a ticket that the first API made, and the second took."""
+    settings = Settings(database_url=stack.env["GARDU_DATABASE_URL"], data_dir=stack.data_dir)
+    with closing(open_platform(settings)) as platform, platform.write() as tx:
+        token = operators_link(tx, None, org_id=org_id, as_admin=True)
+    first, second = stack.api_urls
+    with httpx.Client(verify=NO_CERTIFICATES, timeout=120) as http:
+        http.get(f"{first}/link/{token}")
+        ticket = httpx.URL(ticket_in(Page(http.get(f"{first}/open/{job_id}"))))
+        headers = {"Host": ticket.netloc.decode(), "Sec-Fetch-Site": "same-origin"}
+        entered = http.get(second + ticket.raw_path.decode(), headers=headers)
+        headers["Cookie"] = entered.headers["Set-Cookie"].partition(";")[0]
+
+        def kernels_at(url):
+            answer = http.get(f"{url}/api/kernels", headers=headers)
+            return answer.status_code != 503 and answer.json()  # Until the agent has dialled it.
+
+        return [eventually(partial(kernels_at, url)) for url in stack.api_urls]
+
+
 def test_its_owner_works_in_it_through_two_apis(tmp_path, postgres, browser):
     (tmp_path / "start").mkdir()
     (tmp_path / "start/data.txt").write_text("6")
-    with Doubled(tmp_path, postgres, nodes=0) as stack:
+    with Doubled(tmp_path, postgres, nodes=0, has_sites=True) as stack:
         stack.join("a", runtime="sandbox")
         client = stack.customer()
         first, url = start(stack, client.key, "first", tmp_path / "start")
@@ -80,6 +105,8 @@ def test_its_owner_works_in_it_through_two_apis(tmp_path, postgres, browser):
         tab.keyboard.press("Shift+Enter")
         expect(tab.locator(".jp-OutputArea-output")).to_have_text("4242")
         tab.close()
+        [one], [other] = kernels_through_each_api(stack, client.org_id, job.id)
+        assert one["id"] == other["id"]
 
         with open_terminal(url) as terminal:
             # This sandbox has no /etc/profile, so it has to ask whether one would be read.
@@ -135,6 +162,16 @@ def test_it_opens_from_the_dashboard_on_an_origin_that_a_service_cannot_use(tmp_
         assert len(lab.evaluate("fetch('/api/kernels').then((r) => r.json())")) == 1
         web.evaluate("document.cookie = 'tossed=1; domain=localhost'")
         assert "tossed" not in lab.evaluate("document.cookie")
+
+        with web.expect_response(lambda answer: answer.request.is_navigation_request()) as again:
+            web.reload()
+        assert again.value.status == 200
+        web.goto(kernels)  # A browser says the same of an address that another site redirected.
+        web.get_by_role("button", name="Open in the browser").click()
+        web.wait_for_url(kernels)
+        expect(web.get_by_text("execution_state")).to_be_visible()
+        web.goto(service.url, wait_until="commit")
+        expect(web.get_by_label("Say something")).to_be_visible()
         context.close()
 
 

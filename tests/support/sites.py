@@ -157,7 +157,10 @@ class Tab:
         return {"Host": httpx.URL(self.origin).netloc.decode(), "Cookie": cookie}
 
     def ask(self, path, headers=(), method="GET", **more):
-        answer = self._http.request(method, path, headers=self.headers | dict(headers), **more)
+        """A header that is given as None is left out."""
+        given = self.headers | {"Sec-Fetch-Site": "same-origin"} | dict(headers)
+        sent = {name: value for name, value in given.items() if value is not None}
+        answer = self._http.request(method, path, headers=sent, **more)
         for cookie in answer.headers.get_list("Set-Cookie"):
             name, _, value = cookie.partition(";")[0].partition("=")
             self.cookies[name] = value

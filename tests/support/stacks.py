@@ -157,14 +157,17 @@ class Separate(Stack):
 class Doubled(Separate):
     """Two APIs behind one address, two workers and two metering processes, each with metrics."""
 
-    def __init__(self, *arguments, **settings):
+    def __init__(self, *arguments, has_sites=False, **settings):
         super().__init__(*arguments, **settings)
+        self._has_sites = has_sites
         self._exits, self.metrics_urls, self.api_urls = ExitStack(), {}, []
 
     def _start_services(self):
         ports = [self.port, free_port()]
         self.api_urls = [f"http://127.0.0.1:{port}" for port in ports]
         self.url = f"http://127.0.0.1:{self._exits.enter_context(balancer(*ports))}"
+        if self._has_sites:
+            self.env |= {"GARDU_PUBLIC_URL": self.url, "GARDU_APP_DOMAIN": "localhost"}
         for port, suffix in zip(ports, ("", "-2"), strict=True):
             for command, *options in (("api", "--port", port), ("worker",), ("metering",)):
                 address = f"127.0.0.1:{free_port()}"

@@ -16,13 +16,14 @@ from gardu.protocol.streams import Link, Refused, Stream
 from gardu_server.access import service
 from gardu_server.access.links import Links
 from gardu_server.core import bus
-from gardu_server.core.errors import Conflict, Refusal, Unavailable
+from gardu_server.core.errors import Conflict, Refusal, TooMany, Unavailable
 from gardu_server.core.platform import Platform
 from gardu_server.jobs import attempts
 
 # Through one API process. With the streams' windows, these bound its memory.
 MOST_STREAMS = 128  # Into one node of a job.
 _MOST_ORG_STREAMS, _MOST_ORG_VISITS = 512, 256
+_MOST_ORG_REQUESTS = 1024  # To its services, whatever their `max_in_flight`.
 _MOST_TARGETS = 64  # Each is an entry in the audit log.
 _RECHECK_SECONDS = 5
 _LINK_SECONDS, _READMIT_SECONDS = 30, 0.5
@@ -53,6 +54,11 @@ def counted_stream(
         _counted(("streams", admitted.org_id), _MOST_ORG_STREAMS, of_org),
     ):
         yield
+
+
+def counted_request(org_id: str) -> AbstractContextManager[None]:
+    refusal = TooMany(Message("access.services_are_full", limit=_MOST_ORG_REQUESTS))
+    return _counted(("requests", org_id), _MOST_ORG_REQUESTS, refusal)
 
 
 async def await_agent(

@@ -10,6 +10,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from gardu.protocol.access import ReplicaState
+from gardu_server.access import visit
 from gardu_server.serving import traffic
 from gardu_server.serving.controller import Controller
 from gardu_server.serving.gateway import state
@@ -172,7 +173,10 @@ def test_below_the_apis_origin_an_answer_is_never_a_page_and_leads_nowhere_else(
         f"{customer.world.url}/v1/keys": f"{WEB}/v1/keys",
         f"{WEB}/next": f"{WEB}/next",
         "/%2e%2e/%2e%2e/v1/keys": f"{WEB}/",
+        "http://%31%32%37.0.0.1/v1/keys": f"{WEB}/v1/keys",
+        "http://127.1/v1/keys": f"{WEB}/v1/keys",
         "https://example.com/a": "https://example.com/a",
+        "https://192.0.2.1/a": "https://192.0.2.1/a",
     }
     for place, expected in places.items():
         answer = customer.http.post(f"{WEB}/headers?status=307", json=[("location", place)])
@@ -213,7 +217,7 @@ def test_a_websocket_keeps_its_messages_its_protocol_and_its_close_codes(custome
     deploy(customer, app)
     with socket_to(customer, subprotocols=["own"]) as socket:
         assert socket.subprotocol == "own"
-        for message in "é", b"\0\xff", PIECE * 12:
+        for message in "é", b"\0\xff", PIECE * 12, "after a large one":
             socket.send(message)
             assert socket.recv(60) == message
         socket.send("bye")
@@ -306,7 +310,7 @@ def test_a_ticket_works_once_at_one_site_for_a_minute(world, customer, app):
     (web, _), (other, _) = deploy(customer, app), deploy(customer, app, "other")
     browser, tab, elsewhere = member(customer), Tab(world, web.url), Tab(world, other.url)
     way_in = tab.ask("/a?b=%26", PAGE).headers["Location"]
-    first, late = (ticket_in(browser.get(way_in)).removeprefix(web.url) for _ in range(2))
+    first, late = (ticket_in(browser.send(way_in, "open")).removeprefix(web.url) for _ in range(2))
 
     assert code_of(elsewhere.ask(first)) == (401, "ticket_spent")
     entered = tab.ask(first)
@@ -329,7 +333,9 @@ def test_another_origins_page_has_no_use_of_a_pass_or_of_a_sign_in(world, custom
     browser, sibling = member(customer), endpoint.url.replace("end-", "job-")
     tab, same_site = enter(browser, endpoint.id), {"Sec-Fetch-Site": "same-site"}
     assert tab.ask("/", {"Sec-Fetch-Site": "same-origin"}, "POST").status_code == 200
-    for headers in same_site, {"Origin": sibling}, {"Origin": "null"}:
+    unsaid = {"Sec-Fetch-Site": None}
+    assert "Use a newer one" in tab.ask("/", unsaid | PAGE).text
+    for headers in same_site, unsaid, unsaid | {"Origin": sibling}, unsaid | {"Origin": "null"}:
         assert tab.ask("/", headers, "POST").status_code == 401
     assert tab.ask("/", same_site | PAGE | {"Sec-Fetch-Dest": "iframe"}).status_code == 401
     with pytest.raises(InvalidStatus, match="401"):
@@ -342,6 +348,30 @@ def test_another_origins_page_has_no_use_of_a_pass_or_of_a_sign_in(world, custom
     assert (
         browser.http.get("/ui/v1/wallet", headers={"Sec-Fetch-Dest": "script"}).status_code == 401
     )
+
+
+def test_a_path_that_a_redirect_may_have_chosen_waits_for_a_button(customer, app):
+    endpoint, _ = deploy(customer, app)
+    browser, typed = member(customer), PAGE | {"Sec-Fetch-Site": "none"}
+    tab = enter(browser, endpoint.id)
+    front_page, deep = (tab.ask(path, typed).headers["Location"] for path in ("/", "/run?code=1"))
+    for sender in "none", "same-origin":  # The second is what follows a sign-in.
+        browser.http.headers["Sec-Fetch-Site"] = sender
+        assert ticket_in(browser.get(front_page))
+        asking = browser.get(deep)
+        assert (ticket_in(asking), "/run?code=1" in asking.text) == (None, True)
+    forged = browser.send(asking, "open", _csrf="wrong")
+    assert (forged.status, ticket_in(forged)) == (403, None)
+    ticket = ticket_in(browser.send(asking, "open")).removeprefix(endpoint.url)
+    assert tab.ask(ticket).headers["Refresh"] == f"0; url={endpoint.url}/run?code=1"
+
+
+def test_an_organisation_has_only_so_many_requests_open(customer, app, monkeypatch):
+    monkeypatch.setattr(visit, "_MOST_ORG_REQUESTS", 1)
+    deploy(customer, app, max_in_flight=10_000)
+    with socket_to(customer):
+        assert code_of(customer.http.get(WEB)) == (429, "too_many_requests")
+    eventually(lambda: customer.http.get(WEB).is_success)
 
 
 def test_a_site_gets_only_the_cookies_that_it_has_set_itself(world, customer, app):

@@ -36,6 +36,9 @@ _BELOW_PREFIX = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-store",
 }
+# A client reads `%67ardu.example` or `127.1` as a host that is usually written otherwise.
+_OCTET = r"(0|[1-9][0-9]{0,2})"
+_PLAIN_HOST = re.compile(rf"([a-z0-9_-]+\.)*[a-z][a-z0-9_-]*|({_OCTET}\.){{3}}{_OCTET}")
 _GARDU_KEY = re.compile(r"(?i:bearer)\s+(gardu|session)_")
 
 
@@ -94,7 +97,8 @@ class Crossing:
         here = f"http://{self.request.headers.get('host', '')}"
         try:
             there = urlsplit(urljoin(here + self.target, location.replace("\\", "/")))
-            if there.hostname not in (urlsplit(here).hostname, None):
+            host = there.hostname or ""
+            if host != urlsplit(here).hostname and _PLAIN_HOST.fullmatch(host):
                 return there.geturl()
         except ValueError:
             return f"{self.prefix}/"

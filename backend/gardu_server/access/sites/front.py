@@ -109,6 +109,8 @@ class SitesMiddleware:
         except Unauthenticated:
             if exchange.status or not _opens_a_page(request):
                 raise
+            if site_pass and "sec-fetch-site" not in request.headers:  # It would only come back.
+                raise Forbidden(Message("access.browser_too_old")) from None
             query = urlencode({"path": crossing.target})
             there = f"{settings.public_url}/open/{site_id}?{query}"
             await exchange.end_with(RedirectResponse(there, 303, _OWN_HEADERS))
@@ -160,10 +162,13 @@ class SitesMiddleware:
 
 
 def _is_from(origin: str | None, request: HTTPConnection) -> bool:
-    """SameSite does not tell sites apart, since they share a domain. These headers do."""
+    """SameSite does not tell sites apart, since they share a domain. These headers do.
+
+    A typed address is no proof, since a browser says the same of wherever that one redirects to.
+    """
     if sender := request.headers.get("sec-fetch-site"):
-        return sender in ("same-origin", "none")
-    return request.headers.get("origin", origin) == origin  # A WebSocket has only this one.
+        return sender == "same-origin"
+    return request.headers.get("origin") == origin  # A WebSocket has only this one.
 
 
 def _opens_a_page(request: HTTPConnection) -> bool:

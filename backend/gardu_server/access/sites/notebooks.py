@@ -42,7 +42,8 @@ async def serve(
     ask = partial(platform.read_async, _admit_pass, key_hash, job_id)
     admitted, agent = await visit.await_agent(platform, links, ask)
     with visit.counted_stream(admitted, _MOST_STREAMS, TooMany):
-        await exchange.attend(_pass_on(agent, exchange), visit.keep_checking(platform, ask))
+        passing = _pass_on(agent, admitted.org_id, exchange)
+        await exchange.attend(passing, visit.keep_checking(platform, ask))
 
 
 def _admit_pass(tx: Tx, key_hash: str, job_id: str) -> service.Admission:
@@ -52,7 +53,7 @@ def _admit_pass(tx: Tx, key_hash: str, job_id: str) -> service.Admission:
     return admit(tx, holder.caller, job_id)
 
 
-async def _pass_on(agent: Link, exchange: Exchange) -> None:
+async def _pass_on(agent: Link, org_id: str, exchange: Exchange) -> None:
     with closing(agent.open(SERVICE)) as stream:
         try:
             token = await stream.accepted()
@@ -60,4 +61,4 @@ async def _pass_on(agent: Link, exchange: Exchange) -> None:
             raise Starting(Message("access.notebook_starting")) from None
         # JupyterLab answers only to a local name.
         exchange.crossing.more_inward = {"host": "localhost", "authorization": f"token {token}"}
-        await exchange.over(stream)
+        await exchange.over(stream, org_id)

@@ -44,12 +44,12 @@ class Exchange:
         """Until one of them ends, or the client leaves."""
         await until_first_ends(self._listen(), *works)
 
-    async def over(self, stream: Stream) -> None:
+    async def over(self, stream: Stream, org_id: str) -> None:
         """Within `attend`. Raises `ConnectionError` if the site breaks off. Closes the stream."""
         try:
             await stream.write(self._head())
             if self.is_websocket:
-                await self._open_websocket(stream)
+                await self._open_websocket(stream, org_id)
             else:
                 await until_first_ends(self._upload(stream), self._download(stream))
         finally:
@@ -76,6 +76,7 @@ class Exchange:
     def _head(self) -> bytes:
         request, headers = self.crossing.request, self.crossing.inward()
         if self.is_websocket:
+            headers = _without_length(headers)
             headers += [(b"connection", b"Upgrade"), (b"upgrade", b"websocket")]
         else:
             headers.append((b"connection", b"close"))
@@ -106,7 +107,7 @@ class Exchange:
             await self._send({"type": "http.response.body", "body": body, "more_body": True})
         await self._send({"type": "http.response.body"})
 
-    async def _open_websocket(self, stream: Stream) -> None:
+    async def _open_websocket(self, stream: Stream, org_id: str) -> None:
         self._http.send(h11.EndOfMessage())
         head = await self._answer_head(stream)
         if head.status_code != 101:
@@ -120,7 +121,7 @@ class Exchange:
             return
         self.status, headers = 101, self.crossing.outward(head.headers)
         await self._send({"type": "websocket.accept", "headers": _without_length(headers)})
-        relay = websocket.Relay(lambda data: _write(stream, data), self._send)
+        relay = websocket.Relay(lambda data: _write(stream, data), self._send, org_id)
         await relay.run(self._http.trailing_data[0], stream.read, self._inbox.get)
 
     async def _start(self, kind: str, head: h11.Response | h11.InformationalResponse) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 from starlette.types import Message, Receive, Send
 from websockets.frames import EXTERNAL_CLOSE_CODES, CloseCode, Frame, Opcode
@@ -12,6 +13,9 @@ from gardu.protocol.splicing import until_first_ends
 
 _MOST_MESSAGE_BYTES = 16 * 2**20  # From the site. ASGI passes on only whole messages.
 _SLICE_BYTES = 16 * 1024
+# An organisation's large messages take turns, which bounds the memory that they need.
+_LARGE_BYTES, _MOST_LARGE_MESSAGES = 2**20, 8
+_turns_by_org: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
 
 def ending(*, is_site_at_fault: bool) -> Message:
@@ -20,8 +24,10 @@ def ending(*, is_site_at_fault: bool) -> Message:
 
 
 class Relay:
-    def __init__(self, write: Callable[[bytes], Awaitable[None]], send: Send) -> None:
+    def __init__(self, write: Callable[[bytes], Awaitable[None]], send: Send, org_id: str) -> None:
         self._write, self._send = write, send
+        self._turns = _turns_by_org.setdefault(org_id, asyncio.Semaphore(_MOST_LARGE_MESSAGES))
+        self._has_turn, self._frame_bytes = False, 0  # Of the frame that is arriving.
         self._site = Protocol(Side.CLIENT, state=State.OPEN, max_size=_MOST_MESSAGE_BYTES)
         self._message, self._is_text = bytearray(), False
         self._writing = asyncio.Lock()
@@ -29,9 +35,12 @@ class Relay:
 
     async def run(self, first: bytes, read: Callable[[], Awaitable[bytes]], get: Receive) -> None:
         """`first` is what the site wrote right after its handshake."""
-        await until_first_ends(
-            self._from_client(get), self._from_site(first, read), self._answer_pings()
-        )
+        try:
+            await until_first_ends(
+                self._from_client(get), self._from_site(first, read), self._answer_pings()
+            )
+        finally:
+            self._end_turn()
 
     async def _from_client(self, get: Receive) -> None:
         while (message := await get())["type"] == "websocket.receive":
@@ -52,7 +61,9 @@ class Relay:
             for start in range(0, len(data), _SLICE_BYTES):
                 if start:  # Or very many tiny frames would hold up the whole process.
                     await asyncio.sleep(0)
-                self._site.receive_data(data[start : start + _SLICE_BYTES])
+                piece = data[start : start + _SLICE_BYTES]
+                await self._make_room(len(piece))
+                self._site.receive_data(piece)
                 replies += self._frames()
                 for frame in self._site.events_received():
                     if isinstance(frame, Frame):
@@ -68,7 +79,18 @@ class Relay:
             if not (data := await read()):
                 raise ConnectionError("the site dropped the WebSocket")
 
+    async def _make_room(self, size_bytes: int) -> None:
+        self._frame_bytes += size_bytes
+        if not self._has_turn and len(self._message) + self._frame_bytes > _LARGE_BYTES:
+            self._has_turn = await self._turns.acquire()
+
+    def _end_turn(self) -> None:
+        if self._has_turn:
+            self._has_turn = False
+            self._turns.release()
+
     async def _pass_on(self, frame: Frame) -> None:
+        self._frame_bytes = 0
         if frame.opcode not in (Opcode.TEXT, Opcode.BINARY, Opcode.CONT):
             return
         if frame.opcode is not Opcode.CONT:
@@ -81,6 +103,10 @@ class Relay:
             except UnicodeDecodeError:
                 raise ConnectionError("the site sent text that is not UTF-8") from None
             await self._tell({"type": "websocket.send", **content})
+            if self._has_turn:
+                # uvicorn waits for a slow client only before a write, and this one is empty.
+                await self._tell({"type": "websocket.send"})
+                self._end_turn()
 
     async def _tell(self, message: Message) -> None:
         # If the client has left, uvicorn raises one of these, and `_from_client` ends the relay.

@@ -33,13 +33,15 @@ class _GatewayRefusal(Refusal):
 
 
 class _ServiceCall(Call):
-    def __init__(self, target: Target, tried: list[Replica], exchange: Exchange) -> None:
+    def __init__(
+        self, target: Target, tried: list[Replica], exchange: Exchange, org_id: str
+    ) -> None:
         crossing = exchange.crossing
         asked = crossing.request.headers.get(REPLICA_HEADER)
         super().__init__(target, tried, asked or crossing.cookies.read(cookies.REPLICA))
         self.has_reached = False  # Until then, another replica can be given the same request.
         self.outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._exchange = exchange
+        self._exchange, self._org_id = exchange, org_id
 
     def fail(self, error: Exception) -> None:
         if not self.outcome.done():
@@ -55,7 +57,7 @@ class _ServiceCall(Call):
                 pin = crossing.cookies.own(cookies.REPLICA, replica.attempt_id)
                 crossing.more_outward["set-cookie"] = pin
             try:
-                await self._exchange.over(stream)
+                await self._exchange.over(stream, self._org_id)
             except ConnectionError:
                 raise
             except Exception as error:  # Not the replica's fault. It is the request's to report.
@@ -99,9 +101,9 @@ class Services:
         try:
             await self._admission.admit(holder, target)
             check = partial(self._admission.holder_with, key_hash)
-            await exchange.attend(
-                self._pass_on(target, exchange), visit.keep_checking(self._platform, check)
-            )
+            with visit.counted_request(holder.org_id):
+                passing = self._pass_on(target, exchange, holder.org_id)
+                await exchange.attend(passing, visit.keep_checking(self._platform, check))
             counts["errors"] = int((exchange.status or 0) >= 500)
         except (OpenAiError, Refusal) as error:
             counts["errors" if error.status >= 500 else "refused"] = 1
@@ -110,13 +112,11 @@ class Services:
             self._state.open_by_key.remove(entry)
             self._admission.count(holder, target, counts)
 
-    async def _pass_on(self, target: Target, exchange: Exchange) -> None:
+    async def _pass_on(self, target: Target, exchange: Exchange, org_id: str) -> None:
         tried: list[Replica] = []
         while True:
-            pool, call = (
-                self._state.pools[target.endpoint_id],
-                _ServiceCall(target, tried, exchange),
-            )
+            pool = self._state.pools[target.endpoint_id]
+            call = _ServiceCall(target, tried, exchange, org_id)
             if not pool.replicas:
                 self._state.sync_soon()  # So that the cold start begins now.
             pool.begin(call)
