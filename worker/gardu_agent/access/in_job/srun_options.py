@@ -39,12 +39,19 @@ def _gpus(text: str) -> int:
     return int(found[1] or text != "none")
 
 
+def _gres(text: str) -> int:
+    if not re.fullmatch(r"none|gpu(:[^,]*)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be honoured; only gpu can")
+    return _gpus(text)
+
+
 def read(arguments: list[str]) -> argparse.Namespace:
     parser = _Parser(add_help=False, allow_abbrev=False)  # Or it would trip on the command's.
     for names in _COUNTS:
         parser.add_argument(*names.split(), type=_count)
-    for names in ("--gpus-per-node --gres", "--gpus-per-task", "--gpus -G"):
+    for names in ("--gpus-per-node", "--gpus-per-task", "--gpus -G"):
         parser.add_argument(*names.split(), type=_gpus)
+    parser.add_argument("--gres", dest="gpus_per_node", type=_gres)
     for names in ("--nodelist -w", "--exclude -x", "--chdir -D", "--export", *_MET, *_NOT_HONOURED):
         parser.add_argument(*names.split(), default="")
     for names in ("--label -l", "--overlap", "--exclusive", "--exact", *_MET_FLAGS):
