@@ -189,6 +189,29 @@ def test_a_jobs_word_that_cuda_failed_counts_only_if_the_agent_finds_the_same(
         assert after_a_self_test(stack).state == "ready"
 
 
+@pytest.mark.parametrize("is_in_use", [True, False])
+def test_a_failed_job_is_not_kept_on_a_broken_gpu_and_one_that_it_uses_is_not_probed(
+    stack, tmp_path, is_in_use
+):
+    client = stack.customer(10**9)
+    command = f"echo up; {wait_for_file(tmp_path / 'go')}; exit 3"
+    job = started(client, command=command, gpus_per_node=2, keep_on_failure="1h")
+    gpu = {"processes": [[1, 9000, "C"]] if is_in_use else []}
+    set_and_await(stack, gpu=gpu, no_cuda={"GPU-0": "no memory is free"})
+    (tmp_path / "go").touch()
+    if is_in_use:
+        await_log(client, job, "is kept until")
+        set_and_await(stack)
+        client.cancel(job.id)
+    job = client.wait(job.id)
+    expected = ("job_failed", 0, "ready") if is_in_use else ("gpu_error", job.cost_idr, "cordoned")
+    assert (job.reason.code, job.refunded_idr, stack.node_states()["g"]) == expected
+    assert ("is kept until" in log_of(client, job)) == is_in_use
+    if not is_in_use:
+        set_and_await(stack)
+        assert after_a_self_test(stack).state == "ready"
+
+
 def test_requirements_that_bring_a_torch_for_the_cpu_are_refused_before_any_charge(stack, tmp_path):
     with zipfile.ZipFile(wheel := tmp_path / "torch-2.9.0-py3-none-any.whl", "w") as files:
         files.writestr("torch/__init__.py", "")

@@ -38,6 +38,7 @@ class RuntimeCommand:
         runtime, spec = self._runtime, self.spec
         if isinstance(runtime, PodRuntime):
             runtime.name_nodes(job)
+            runtime.name_user(spec)
         if not isinstance(runtime, IsolatingRuntime):
             return
         if spec.network == NetworkMode.PRIVATE:

@@ -131,6 +131,7 @@ class AttemptContext:
             image=self.image,
             network=network,
             host_name=addresses.host_name(job.node_rank),
+            home=mounts["home"].target if "home" in mounts else None,
         )
 
     async def run_setup(

@@ -94,6 +94,18 @@ def test_a_failure_that_is_tried_again_or_that_a_lost_node_caused_is_not_kept(wo
     assert (job.state, job.attempts[1].reason.code) == ("queued", "node_lost")
 
 
+@pytest.mark.parametrize(("lost_a_peer", "code"), [(True, "gpu_error"), (False, "job_failed")])
+def test_a_gpu_that_a_slow_probe_finds_broken_explains_a_lost_peer(world, lost_a_peer, code):
+    customer = world.customer()
+    job_id = customer.start(keep_on_failure="1h", command="polite", **GANG)
+    fail(world.nodes[0], job_id, is_secondary=lost_a_peer)
+    world.run_for(15, 5)
+    world.nodes[1].fail(job_id, code="gpu_error", platform_fault=True)
+    world.run_for(10, 5)
+    job = customer.job(job_id)
+    assert (job.attempts[0].reason.code, job.refunded_idr > 0) == (code, lost_a_peer)
+
+
 def test_a_kept_job_with_no_gpu_states_its_price_and_gives_way(new_world):
     world = new_world(gpus=2)
     world.price_cpus()

@@ -7,7 +7,7 @@ import pytest
 from tests.support import live_volume
 from tests.support.endpoints import chat, deploy_echo, openai_client
 from tests.support.inside import Inside
-from tests.support.jobs import await_log, log_of, run
+from tests.support.jobs import await_job, await_log, log_of, run
 from tests.support.processes import eventually, gardu
 from tests.support.stacks import CREDIT_IDR, PRICE_IDR
 from tests.support.wheels import wheel
@@ -191,6 +191,30 @@ def test_a_volume_is_a_shared_folder_and_a_later_job_gets_it_with_the_checkpoint
         client.volumes.delete("data")
         await_removal(site, folder)
         assert other.exists()
+
+
+@pytest.mark.provider("slurm", "kubernetes")
+def test_a_dev_machine_has_its_home_and_a_failed_job_is_kept_with_it(site):
+    site.admin.apply_pool(site.rig.pool())
+    client = site.customer()
+    client.volumes.create("home")
+    machine = client.submit({"kind": "dev", "name": "lab", "volumes": ["home"]})
+    await_job(client, machine, lambda: list(client.volumes.entries("home")), "its home")
+    look = 'echo mine >note; whoami; test "$(getent passwd gardu | head -1 | cut -d: -f6)" = ~'
+    assert Inside(site, client, machine).output(look) == "gardu\n"
+    client.cancel(machine.id)
+    assert client.wait(machine.id).cost_idr > 0
+    site.await_empty()
+
+    command = "cp $GARDU_VOLUME_HOME/work/note left; exit 7"
+    job = client.submit({"command": command, "volumes": ["home"], "keep_on_failure": "1h"})
+    await_log(client, job, "is kept until")
+    assert Inside(site, client, job).output("cat left") == "mine\n"
+    client.cancel(job.id)
+    job = client.wait(job.id)
+    assert (job.state, job.reason.code, job.exit_code) == ("failed", "job_failed", 7)
+    assert (job.cost_idr > 0, job.refunded_idr) == (True, 0)
+    site.await_empty()
 
 
 @pytest.mark.provider("kubernetes")

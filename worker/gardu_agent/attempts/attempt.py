@@ -60,6 +60,7 @@ class Attempt:
         self._background: list[asyncio.Task[None]] = []
         self._has_checkpoints = self._is_running = self._is_linked = self._is_kept = False
         self._failure: Failure | None = None
+        self._doubted_failure: Failure | None = None  # Its own, unless a GPU proves broken.
         self._master_port: int | None = None
         self._software: Software | None = None
         self._updated = asyncio.Event()
@@ -239,6 +240,9 @@ class Attempt:
         failure = self._whose_full_disk(failure)
         if failure.platform_fault:
             self.stop(0, failure)
+        elif await self._hardware.doubts_gpus(self.assignment.devices):
+            self._doubted_failure = failure
+            self.stop(0)  # The probe that decides needs all of the job gone.
         else:
             self._is_kept = not context.stopping.is_set()
             self._fail(failure)
@@ -265,6 +269,7 @@ class Attempt:
         self._progress.refresh(self._elapsed_ms() or 0)
         self._record_software()
         failure = await ending.read_failure(context, self.workload, status, was_watched=was_watched)
+        failure = self._doubted_failure or failure
         if failure and not failure.platform_fault:
             running = self.phase == Phase.RUNNING
             failure = await ending.check_node(context, self._hardware, failure, was_running=running)

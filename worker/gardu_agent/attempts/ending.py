@@ -34,6 +34,9 @@ class HardwareChecks(Protocol):
     async def probe_gpus(self, devices: Sequence[int]) -> Failure | None:
         """Start CUDA on them. Raise `OSError` if that cannot be tried."""
 
+    async def doubts_gpus(self, devices: Sequence[int]) -> bool:
+        """Whether CUDA fails to start on one that a kept job has, and does not use."""
+
     def latest_reading(self, attempt_id: str, device: int) -> Reading | None:
         """None until the GPU has been read while this attempt had it."""
 

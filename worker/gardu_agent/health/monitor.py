@@ -125,6 +125,15 @@ class Monitor:
         self._add_faults(found)
         return _failure(found[0]) if found else None
 
+    async def doubts_gpus(self, devices: Sequence[int]) -> bool:
+        """Probe a kept job's unused GPUs. It could sway the result, so this is no verdict."""
+        runtime, inventory = self._node.runtime, self._node.inventory
+        unused = await asyncio.to_thread(occupancy.unused, inventory, devices)
+        try:
+            return bool(await asyncio.to_thread(self_test.probe_faults, runtime, inventory, unused))
+        except OSError:
+            return False
+
     async def watch(self) -> None:
         vendor, read_at = self._node.inventory.vendor, 0.0
         while True:

@@ -25,17 +25,32 @@ def faults(runtime: Runtime, found: Inventory, devices: Sequence[int]) -> list[F
     ]
 
 
+def unused(found: Inventory, devices: Sequence[int]) -> list[int]:
+    """Those that nothing is on, though a job has them."""
+    if found.vendor is None:
+        return []
+    occupancies = found.vendor.occupancy([found.gpus[device] for device in devices])
+    return [
+        device
+        for device, occupancy in zip(devices, occupancies, strict=True)
+        if all(process.is_graphics for process in occupancy.processes)
+        and _unexplained_mib(occupancy) <= _DRIVERS_OWN_MIB
+    ]
+
+
+def _unexplained_mib(occupancy: Occupancy) -> int:
+    """A server with no screen may still run a display server, which holds a little."""
+    return (occupancy.memory_used_mib or 0) - sum(one.memory_mib for one in occupancy.processes)
+
+
 def _problem(runtime: Runtime, device: int, occupancy: Occupancy) -> Message | None:
     # A desktop, and a machine for trusted users, is shared with its owner's programs on purpose.
     is_shared = occupancy.has_display or not runtime.is_isolated
     for process in occupancy.processes:
         if not (is_shared or process.is_graphics) or _is_a_jobs(process.pid, runtime):
             return Message("agent.gpu_has_a_process", device=device, pid=str(process.pid))
-    if is_shared or occupancy.memory_used_mib is None:
-        return None
-    # A server with no screen may still run a display server, which holds a little.
-    used_mib = occupancy.memory_used_mib - sum(one.memory_mib for one in occupancy.processes)
-    if used_mib > _DRIVERS_OWN_MIB:
+    used_mib = _unexplained_mib(occupancy)
+    if not is_shared and used_mib > _DRIVERS_OWN_MIB:
         return Message("agent.gpu_has_memory_in_use", device=device, size=used_mib * 2**20)
     return None
 

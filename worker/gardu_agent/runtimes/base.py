@@ -65,6 +65,7 @@ class CommandSpec:
     network: NetworkMode = NetworkMode.NONE
     host_name: str = "node-0"  # In a private network.
     shims: Path | None = None  # Goes first on its PATH.
+    home: Path | None = None  # As the command sees it.
 
     @property
     def start_fifo(self) -> Path:

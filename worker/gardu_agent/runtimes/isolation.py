@@ -106,12 +106,15 @@ def init_argv(spec: CommandSpec) -> list[str]:
     return ["/bin/sh", "-c", _INIT, spec.name, *line]
 
 
-def write_accounts(spec: CommandSpec, user: tuple[int, int], of_image: Mapping[str, str]) -> None:
+def account_lines(user: tuple[int, int], home: Path) -> dict[str, str]:
     """`whoami`, `ssh` and many libraries fail for a user who has no name. The first entry wins."""
     uid, gid = user
-    entries = {"passwd": f"{uid}:{gid}::{INSIDE}/home:/bin/sh", "group": f"{gid}:"}
-    for name, entry in entries.items():
-        spec.write_etc_file(name, f"gardu:x:{entry}\n{of_image.get(name, '')}")
+    return {"passwd": f"gardu:x:{uid}:{gid}::{home}:/bin/sh\n", "group": f"gardu:x:{gid}:\n"}
+
+
+def write_accounts(spec: CommandSpec, user: tuple[int, int], of_image: Mapping[str, str]) -> None:
+    for name, line in account_lines(user, INSIDE / "home").items():
+        spec.write_etc_file(name, line + of_image.get(name, ""))
 
 
 def own_mounts(spec: CommandSpec) -> list[Mount]:

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from gardu.messages import Message
 from gardu.protocol.agent import Assignment, Failure, MissingProtection, Protection
 from gardu_agent.hardware.vendor import Gpu
 from gardu_agent.runtimes.base import SYSTEM_PATH, CommandSpec, Runtime, Unusable, as_user, files_of
+from gardu_agent.runtimes.isolation import account_lines
 from gardu_agent.runtimes.process import argv_of
 from gardu_agent.supervisor.client import Launch
 
@@ -41,6 +43,15 @@ class PodRuntime(Runtime):
         with open("/etc/hosts", "a") as hosts:
             for rank, address in enumerate(job.node_addresses or ["127.0.0.1"]):
                 hosts.write(f"\n{ip_address(address)} node-{rank}\n")
+
+    def name_user(self, spec: CommandSpec) -> None:
+        """In the pod's own copy of its image's files. A later command may have another home."""
+        if not (self.job_user and spec.home):
+            return
+        for name, line in account_lines(self.job_user, spec.home).items():
+            file = Path("/etc", name)
+            with suppress(OSError):  # A cluster may make the image read-only. Most jobs still run.
+                file.write_bytes(line.encode() + file.read_bytes())
 
     def with_memory_limit(self, failure: Failure) -> Failure:
         """For a process that the kernel has killed. Under cgroup v1 the agent outlives it."""

@@ -85,6 +85,8 @@ def _is_root_cause(attempt: Attempt, outcome: Outcome, heard_ms: int | None) -> 
         return False
     if attempt.blame != Blame.JOB:
         return True  # It was being stopped gracefully, and the fault took its last chance to save.
+    if attempt.is_secondary and attempt.was_kept and outcome.code == "gpu_error":
+        return True  # Its node ran on while the GPU was probed, so the times do not tell.
     # When a node dies, its peers crash on the broken connection long before it is missed.
     return heard_ms <= (attempt.stopped_at_ms or 0) + _SAME_MOMENT_MS
 
