@@ -27,7 +27,8 @@ def test_a_bare_torchrun_spans_its_nodes_at_the_demo_price(embedded, tmp_path):
     assert (job.gpu_seconds, job.price_idr_per_hour) == (0, 5000)
     assert job.cost_idr == job.billed_seconds * 5000 // 3600 > 0
     shown = gardu("show", job.id, **as_customer).stdout
-    assert f"{job.billed_seconds} seconds with no GPU at Rp5.000 an hour" in shown
+    seconds = "1 second" if job.billed_seconds == 1 else f"{job.billed_seconds} seconds"
+    assert f"{seconds} with no GPU at Rp5.000 an hour" in shown
     assert "none (2×0.5 vCPU, 1GiB)" in gardu("ps", **as_customer).stdout
 
 

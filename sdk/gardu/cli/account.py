@@ -1,5 +1,6 @@
 """Commands for an organisation's money, limits and members."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -8,8 +9,10 @@ from typer import Argument, Option
 from gardu.cli import views
 from gardu.cli.common import KeyId, KeyName, Limit, Until, connect
 from gardu.cli.output import AsJson, show, show_list, show_rows
+from gardu.cli.secrets import read_secret
 from gardu.client import saved_login
 from gardu.client.customer import Client
+from gardu.errors import InputError
 from gardu.money import format_idr
 from gardu.terminal import local_time
 
@@ -29,19 +32,23 @@ MemberId = Annotated[str, Argument(help="The member's id.")]
 def login(
     url: Annotated[str, Option(envvar="GARDU_URL", prompt="Server URL", help="The server's URL.")],
     api_key: Annotated[
-        str,
+        str | None,
         Option(
             "--api-key",
             "--key",
             envvar="GARDU_API_KEY",
-            prompt="Key",
-            hide_input=True,
-            help="Your API key.",
+            help="Your API key. By default it is asked for, or read from standard input.",
         ),
-    ],
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Check a key and save it for later commands."""
+    if api_key is None:
+        # A hidden prompt reads the terminal, and would ignore a pipe.
+        is_typed = sys.stdin.isatty()
+        api_key = typer.prompt("Key", hide_input=True, err=True) if is_typed else read_secret(None)
+    if not api_key.strip():
+        raise InputError("the key is empty")
     with Client(url, api_key) as client:
         me = client.me()
     saved_login.save(saved_login.Login(client.url, api_key.strip()))

@@ -56,6 +56,7 @@ _ID_START = re.compile(r"job_[0-9a-f]+|[0-9a-f]{4,}")
 _SHORTEST_SAFE_ID_START = len("job_") + 8
 _LONGEST_NAME = 100
 _MOST_LISTED = 10
+_MOST_SWEEPS_SEARCHED = 100
 _Purpose = Literal["use", "cancel", "delete"]
 
 
@@ -94,7 +95,9 @@ def resolve_job(client: Client, text: str, purpose: _Purpose = "use") -> str:
     if by_id:
         return by_id[0].id
     if not named:
-        raise ApiError(404, "not_found", f"no job has the name or the id {text!r}")
+        sweep_id = _newest_sweep_named(client, text)
+        hint = f"; the newest sweep of that name is {sweep_id}" if sweep_id else ""
+        raise ApiError(404, "not_found", f"no job has the name or the id {text!r}{hint}")
     if purpose == "delete" and len(named) > 1:
         raise _choose_one(f"several jobs are named {text!r}", named)
     job = named[0] if len(named) == 1 else _likeliest(client, named[0])
@@ -105,6 +108,32 @@ def resolve_job(client: Client, text: str, purpose: _Purpose = "use") -> str:
         which = "the newest" if job.state in FINAL_STATES else "the only unfinished one"
         tell(f"Several jobs are named {text!r}. Using {job.id}, {which}.")
     return job.id
+
+
+def resolve_job_or_sweep(client: Client, text: str) -> str:
+    """As `resolve_job`, or else the id of the newest sweep that has this name."""
+    text = text.strip()
+    if is_id(text, "sweep"):
+        return text
+    try:
+        return resolve_job(client, text)
+    except ApiError as error:
+        if error.status == 404 and (sweep_id := _newest_sweep_named(client, text)):
+            return sweep_id
+        raise
+
+
+def resolve_volume(client: Client, name: str) -> str:
+    """A volume's name, with the job's whole id if it is `JOB.outputs` or `JOB.checkpoints`."""
+    job, _, tree = name.rpartition(".")
+    return (
+        f"{resolve_job(client, job)}.{tree}" if tree in ("outputs", "checkpoints") and job else name
+    )
+
+
+def _newest_sweep_named(client: Client, name: str) -> str | None:
+    sweeps = client.sweeps(limit=_MOST_SWEEPS_SEARCHED)
+    return next((sweep.id for sweep in sweeps if sweep.name == name), None)
 
 
 def _jobs_named(client: Client, name: str) -> list[Job]:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from gardu.cli.common import connect, is_id, resolve_job
+from gardu.cli.common import connect, is_id, resolve_job_or_sweep
 from gardu.cli.output import AsJson, print_json
 from gardu.errors import InputError
 from gardu.models import ComparedJob, Comparison, MetricPoint
@@ -25,7 +25,7 @@ _METRICS_IN_A_TABLE = 5
 @app.command()
 def compare(
     jobs: Annotated[
-        list[str], Argument(metavar="JOB...", help="Jobs' names or ids, or one sweep's id.")
+        list[str], Argument(metavar="JOB...", help="Jobs' names or ids, or one sweep's.")
     ],
     metric: Annotated[
         str | None,
@@ -42,10 +42,11 @@ def compare(
 ) -> None:
     """Show runs side by side, the best first: what differs, their metrics, time and cost."""
     client = connect()
-    if not any(is_id(job, "sweep") for job in jobs):
-        found = client.compare([resolve_job(client, job) for job in jobs], metric=metric, goal=goal)
+    ids = [resolve_job_or_sweep(client, job) for job in jobs]
+    if not any(is_id(one, "sweep") for one in ids):
+        found = client.compare(ids, metric=metric, goal=goal)
     elif len(jobs) == 1:
-        found = client.compare_sweep(jobs[0].strip(), metric=metric, goal=goal)
+        found = client.compare_sweep(ids[0], metric=metric, goal=goal)
     else:
         raise InputError("name either jobs, or one sweep")
     if metric and found.metric_names and found.metric not in found.metric_names:

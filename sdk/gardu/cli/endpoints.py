@@ -175,7 +175,9 @@ def show_endpoint(name: Name, as_json: AsJson = False) -> None:
     rows = [
         ("Endpoint", f"{found.name} ({found.id})"),
         ("State", found.state + (f": {found.reason.message}" if found.reason else "")),
-        ("Model", f"{found.model or '-'}, on {found.engine or 'its own command'}"),
+        ("Model", f"{found.model}, on {found.engine or 'its own command'}")
+        if found.model
+        else ("Runs", "its own command"),
         *(_service_addresses(client, found) if found.engine is None else ()),
         ("Replicas", f"{counts}, between {found.min_replicas} and {found.max_replicas}"),
         *(("", f"{replica.job_id} {replica.state}") for replica in found.replicas),

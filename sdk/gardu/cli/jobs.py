@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 from gardu.cli import views
-from gardu.cli.common import Limit, connect, is_id, resolve_job
+from gardu.cli.common import Limit, connect, is_id, resolve_job, resolve_job_or_sweep
 from gardu.cli.output import AsJson, print_json, progress_bars, show, show_list
 from gardu.client.customer import Client
 from gardu.errors import GarduError, InputError
@@ -83,10 +83,11 @@ def show_job(
     if packages:
         _show_packages(client.software(resolve_job(client, job_id)), as_json)
         return
+    job_id = resolve_job_or_sweep(client, job_id)
     if is_id(job_id, "sweep"):
         _show_sweep(client, client.sweep(job_id), as_json)
         return
-    job = client.job(resolve_job(client, job_id))
+    job = client.job(job_id)
     if job.schedule and not as_json:
         from gardu.cli.schedules import show_schedule
 

@@ -113,7 +113,8 @@ def describe_charge(job: models.Job) -> str:
     text = _gpu_charge(job)
     if not job.gpus_per_node:
         rate = f"{format_idr(job.price_idr_per_hour)} an hour"
-        text = f"{job.billed_seconds} seconds with no GPU at {rate}: {format_idr(job.cost_idr)}"
+        seconds = f"{job.billed_seconds} second{'s' * (job.billed_seconds != 1)}"
+        text = f"{seconds} with no GPU at {rate}: {format_idr(job.cost_idr)}"
     return f"{text}, less {format_idr(job.refunded_idr)} refunded" if job.refunded_idr else text
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from gardu.cli.common import Limit, connect
+from gardu.cli.common import Limit, connect, resolve_volume
 from gardu.cli.output import AsJson, print_json, progress_bars, show, show_list
 from gardu.client.customer import Client
 from gardu.errors import ApiError, InputError
@@ -98,7 +98,7 @@ def export(
     name, path = _place(where)
     client = connect()
     transfer = client.transfers.start_export(
-        name,
+        resolve_volume(client, name),
         path,
         target,
         secrets=secrets or (),
@@ -118,8 +118,10 @@ def copy_inside(sources: Sequence[str], target: str, snapshot: str | None, as_js
     for source in sources:
         keeps_name = not source.endswith(("/", "/.", ":", ":."))
         to = path + "/" * (len(sources) > 1)
+        volume, _, inside = source.partition(":")
+        whole = f"{resolve_volume(client, volume)}:{inside}"
         copy = client.transfers.start_import(
-            name, to, source, snapshot=snapshot, keep_folder_name=keeps_name
+            name, to, whole, snapshot=snapshot, keep_folder_name=keeps_name
         )
         copies.append(_wait(client, copy))
         _require_success(copies[-1])

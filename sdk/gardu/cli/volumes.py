@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from gardu.cli import volume_transfers
-from gardu.cli.common import connect
+from gardu.cli.common import connect, resolve_volume
 from gardu.cli.output import AsJson, progress_bars, show, show_list
 from gardu.client.progress import Copied
 from gardu.errors import ApiError, InputError
@@ -62,7 +62,8 @@ def list_(
     if where is None and (snapshot or snapshots):
         raise InputError("name the volume")
     name, path = _remote(where or "") or (where, "")
-    volumes = connect().volumes
+    client = connect()
+    volumes, name = client.volumes, name and resolve_volume(client, name)
     if name is None:
         show_list(volumes, as_json, "name region files size_bytes")
         used = volumes.usage()
@@ -112,9 +113,11 @@ def cp(
         raise InputError("--snapshot: a snapshot cannot be written to")
     copied = Copied(sizes_by_path={} if as_json else None)
     slash = "/" * (len(sources) > 1)
-    volumes = connect().volumes
+    client = connect()
+    volumes = client.volumes
     for source in sources:
         name, path = into or _remote(source) or ("", "")
+        name = name if into else resolve_volume(client, name)
         own_name = "" if source.endswith(("/", ".", ":", os.sep)) else None
         with progress_bars() as bars:
             if into:

@@ -110,6 +110,20 @@ def test_names_are_bounded_and_leave_room_for_a_result(workspace, collector):
     assert [remark[:26] for remark in collector.remarks()] == ["Some metrics were left out"]
 
 
+def test_the_jobs_log_says_when_the_node_could_not_read(workspace, collector, monkeypatch):
+    def broken(record):
+        raise ImportError("protobuf")
+
+    log_scalars(workspace.output, "loss", 1)
+    asyncio.run(collector.finish())
+    assert collector.remarks() == []
+    log_scalars(workspace.output / "more", "loss", 2)
+    monkeypatch.setattr("gardu_agent.attempts.metrics.events.scalars", broken)
+    with pytest.raises(ImportError):
+        asyncio.run(collector.finish())
+    assert "could not read the job's metrics" in collector.remarks()[0]
+
+
 def test_the_next_agent_goes_on_where_the_last_one_was(workspace, collector):
     append(workspace, {"step": 1, "loss": 2})
     log_scalars(workspace.output, "lr", 0.5).rename(gone := workspace.output / "1.tfevents")

@@ -7,7 +7,7 @@ from structlog.testing import capture_logs
 from typer.testing import CliRunner
 
 from gardu import ApiError, InputError
-from gardu.cli.common import resolve_job
+from gardu.cli.common import resolve_job, resolve_volume
 from gardu.cli.tree import build
 
 
@@ -104,3 +104,30 @@ def test_commands_take_a_name(world, customer, tmp_path):
     assert gardu("download", "sweep_lr", str(tmp_path / "out")) == "The job wrote no outputs.\n"
     queued = customer.submit(name="sweep_lr")
     assert gardu("cancel", "sweep_lr", "--wait") == f"{queued} cancelled\n"
+
+
+def test_a_sweep_is_shown_and_compared_by_name_but_not_cancelled(customer):
+    spec = {"name": "fit", "command": "x", "sweep": {"grid": {"LR": ["1", "2"]}}}
+    newest = [customer.client.submit_sweep(spec) for _ in range(2)][-1]
+    assert gardu("show", "fit").startswith(newest.id)
+    compared = json.loads(gardu("compare", "fit", "--json"))["jobs"]
+    assert {job["id"] for job in compared} == set(newest.job_ids)
+    with pytest.raises(ApiError, match=f"sweep of that name is {newest.id}"):
+        gardu("cancel", "fit")
+    job_id = customer.submit(name="fit")
+    assert job_id in gardu("show", "fit")
+
+
+def test_a_jobs_files_are_found_by_its_name(customer):
+    client, job_id = customer.client, customer.submit(name="train")
+    assert resolve_volume(client, "train.outputs") == f"{job_id}.outputs"
+    assert resolve_volume(client, "train.checkpoints") == f"{job_id}.checkpoints"
+    assert [resolve_volume(client, name) for name in ("train", "outputs")] == ["train", "outputs"]
+    for command in (
+        ("ls", "absent.outputs:/"),
+        ("cp", "absent.outputs:/", "here"),
+        ("cp", "absent.outputs:/", "data:/"),
+        ("export", "absent.outputs:/", "s3://bucket/"),
+    ):
+        with pytest.raises(ApiError, match="no job has the name"):
+            gardu("volume", *command)

@@ -20,6 +20,9 @@ _LEFT_OUT = (
     f"{MOST_TAG_CHARACTERS} printable characters."
 )
 _UNREAD = "The job wrote more metrics than could be read, so their last values are missing."
+_FAILED = (
+    "The node could not read the job's metrics, so some are missing. The agent's log says why."
+)
 _PAUSE_SECONDS = 1
 _ROUNDS_BETWEEN_SEARCHES = 5
 _MOST_LAST_ROUNDS = 64
@@ -51,14 +54,15 @@ class Collector:
         self._state: _State | None = None
         self._paths: list[str] = []
         self._rounds = 0
-        self._has_more = False
+        self._has_more = self._has_failed = False
         self._turn = threading.Lock()
         self.latest: Metrics | None = None  # Replaced when it changes, and never changed.
 
     def remarks(self) -> list[str]:
         """For the job's log, about what is missing."""
         has_left_out = self._state and self._state.recording.has_left_out
-        return [_LEFT_OUT] * bool(has_left_out) + [_UNREAD] * self._has_more
+        missing = [_FAILED] if self._has_failed else [_UNREAD] * self._has_more
+        return [_LEFT_OUT] * bool(has_left_out) + missing
 
     async def follow(self) -> None:
         while True:
@@ -68,7 +72,9 @@ class Collector:
     async def finish(self) -> None:
         """Once the command has ended. A thread would cost a bare job a part of its end."""
         if not self._is_bare():
+            self._has_failed = True  # Unless the last reading returns.
             await asyncio.to_thread(self.read, is_last=True)
+            self._has_failed = False
 
     def _is_bare(self) -> bool:
         workspace = self._workspace
