@@ -6,6 +6,7 @@ import platform
 import re
 import subprocess
 import sys
+import time
 from importlib.metadata import version
 from pathlib import Path
 
@@ -136,6 +137,39 @@ def test_a_setup_is_cached_until_something_that_it_used_differs(sandbox, tmp_pat
     assert result({}, secrets=(), customer=other) == ("done", "b 5 o n more")
 
 
+def test_trials_share_a_setup_unless_it_names_what_differs_between_them(sandbox):
+    client = sandbox.customer()
+    spec = {"command": "echo $(cat ~/seen) $LR", "setup": "env | grep -E '^(DATA|L.)=' >~/seen"}
+    sweep = client.submit_sweep(spec | {"sweep": {"grid": {"DATA": ["a", "b"], "LR": [1, 2]}}})
+    logs = [log_of(client, client.wait(job_id)) for job_id in sweep.job_ids]
+    seen = sorted(line for log in logs for line in printed(log))
+    assert seen == ["DATA=a 1", "DATA=a 2", "DATA=b 1", "DATA=b 2"], logs
+    assert "".join(logs).count("The setup is done.") == 2
+    assert all("does not get the sweep's LR," in log for log in logs)
+
+
+def test_tangled_files_are_not_the_platforms_fault(sandbox):
+    deep = "import os\nfor _ in range(30): os.mkdir('d' * 200); os.chdir('d' * 200)"
+    chain = "import os\nfor n in range(3000): os.symlink(str(n + 1), str(n))"
+    command = f'rm -r ddd*; cd /gardu/python; python -c "{chain}"; mv lib old; ln -s 0 lib'
+    job, log = run(sandbox.customer(), command, setup=f'python -c "{deep}"')
+    assert (job.state, len(job.attempts), job.refunded_idr) == ("succeeded", 1, 0), log
+
+
+def test_the_agent_does_not_read_a_huge_file_that_a_build_has_left(sandbox, tmp_path):
+    client = sandbox.customer()
+    wheel(tmp_path, "salam", 1)
+    backend = """import os, shutil
+def build_wheel(folder, *_, **__):
+    open("holes", "w").truncate(2**40)
+    return os.path.basename(shutil.copy("salam-1-py3-none-any.whl", folder))"""
+    project = PROJECT[PROJECT.index("[build-system]") :]
+    code = code_of(client, tmp_path, {"pyproject.toml": project, "backend.py": backend})
+    spec = {"code": code, "requirements": ["."], "env": OFFLINE}
+    job, log = run(client, "salam", setup="rm holes", **spec)
+    assert printed(log) == ["salam 1"], job.reason
+
+
 def test_a_setup_that_writes_a_secret_to_a_file_is_not_kept_on_the_node(sandbox):
     client = sandbox.customer()
     client.set_secret("TOKEN", "open-sesame")
@@ -179,26 +213,27 @@ def test_versions_are_resolved_again_after_a_day_and_stay_for_a_whole_job(plain,
     spec = {"requirements": ["salam"], "nodes": 2}
     spec["env"] = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
 
-    def pass_a_day(nodes):
+    def set_age(nodes, days):
         for notes in plain.folder.glob(f"[{nodes}]/packages/{client.org_id}/*.json"):
             build = json.loads(notes.read_text())
-            notes.write_text(json.dumps(build | {"made_at": build["made_at"] - 86400}))
+            notes.write_text(json.dumps(build | {"made_at": time.time() - days * 86400}))
 
     def versions(log):
         return "".join(re.findall(r"\] salam (\d)", log))
 
     wheel(tmp_path, "salam", 1)
     assert versions(run(client, "salam", **spec)[1]) == "11"
+    set_age("ab", days=0)  # A node that began late was told the versions, and counts them as old.
     wheel(tmp_path, "salam", 2)
     assert versions(run(client, "salam", **spec)[1]) == "11"
-    pass_a_day("a")
+    set_age("a", days=1)
     assert versions(run(client, "salam", **spec)[1]) in ("11", "22")
-    pass_a_day("ab")
+    set_age("ab", days=1)
     command = f"salam; {wait_for_file(gate)}; test $GARDU_ATTEMPT = 2"
     job = client.submit({"command": command, "retries": 1, **spec})
     await_log(client, job, r"\] salam", count=2)
     wheel(tmp_path, "salam", 3)
-    pass_a_day("ab")
+    set_age("ab", days=1)
     gate.touch()
     assert (client.wait(job.id).state, versions(log_of(client, job))) == ("succeeded", "2222")
 

@@ -184,7 +184,9 @@ def _packages(entry: str, beside: Path, code_folder: Path) -> list[str]:
             return [entry]
         beside = code_folder
     in_code = f"./{Path(os.path.relpath(beside / path, code_folder)).as_posix()}{extras}"
-    if uv_lock.is_named(entry, beside):
+    # A node cannot see a lock that is outside the code, but its project's list can be read here.
+    is_list_only = requirements.is_pyproject(path) and in_code.startswith("./../")
+    if uv_lock.is_named(entry, beside) and not is_list_only:
         if not code_folder.is_dir():
             return [entry]
         uv_lock.take_from([in_code], code_folder)

@@ -32,6 +32,11 @@ def is_named(entry: str, code: Path) -> bool:
     path = (requirements.file_of(entry) or ("", ""))[0]
     if requirements.is_pyproject(path):
         return os.path.lexists((code / path).with_name(requirements.UV_LOCK))
+    return is_named_itself(entry)
+
+
+def is_named_itself(entry: str) -> bool:
+    path = (requirements.file_of(entry) or ("", ""))[0]
     return PurePosixPath(path).name == requirements.UV_LOCK
 
 

@@ -57,6 +57,7 @@ def test_a_project_is_left_for_uv_only_if_it_has_a_lock(load, tmp_path):
     assert load("requirements: uv.lock[a]").requirements == ["./uv.lock[a]"]
     assert load("").requirements == []
     (tmp_path / "src").mkdir()
+    assert load("requirements: pyproject.toml\ncode: src").requirements == ["tqdm"]
     with pytest.raises(InputError, match="outside"):
         load("requirements: uv.lock\ncode: src")
     (tmp_path / "uv.lock").write_text(f"<<<<<<< HEAD\n{LOCK}")

@@ -25,6 +25,7 @@ from gardu_agent.storage.file_tree import read_from
 log = structlog.get_logger()
 
 _PIECE_BYTES = 128 * 1024
+_MOST_SHARED_BYTES = 2**20  # In one message, for several attempts.
 # The more points an attempt has, the less often they go, so the load on the server stays the same.
 _POINTS_A_HEARTBEAT, _LEAST_HEARTBEATS_APART = 256, 2
 
@@ -102,12 +103,20 @@ class Reporter:
         condition = self._monitor.condition
         is_new = (leaving, condition) != (self._sent_leaving, self._sent_condition)
         if reports or is_heartbeat or is_new:
-            message = Report(attempts=reports, leaving=leaving, condition=condition)
-            await self._send(message.model_dump_json())
+            await self._send_report(Report(attempts=reports, leaving=leaving, condition=condition))
             self._sent_leaving, self._sent_condition = leaving, condition
         if is_heartbeat:
             self._heartbeat_at = time.monotonic() + heartbeat_seconds
         return has_more
+
+    async def _send_report(self, message: Report) -> None:
+        """Jobs choose their packages' names, and too long a message would cut the node off."""
+        text = message.model_dump_json()
+        if len(text) <= _MOST_SHARED_BYTES or len(message.attempts) < 2:
+            await self._send(text)
+            return
+        for report in message.attempts:
+            await self._send(message.model_copy(update={"attempts": [report]}).model_dump_json())
 
     async def _send_metrics(self, metrics: Metrics, phase: Phase, heartbeat_seconds: float) -> None:
         """The last go at once, since the server takes none after the attempt is done."""

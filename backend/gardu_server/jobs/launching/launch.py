@@ -233,9 +233,11 @@ def _hand_over(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> None
         logs.note(tx, job.id, f"Attempt {attempt.number}")
     states.move(tx, job, "starting", "launched", Message("jobs.launched"))
     reads_other_jobs = job.spec.resume_from or job.workload.job_folders()
+    more_seconds: float = tx.settings.install_timeout_seconds if job.spec.setup else 0
     if job.volume_ids or reads_other_jobs or attempt.stores_checkpoints:
-        staging_seconds = volumes.staged_bytes(tx, job) / _SLOWEST_STAGING_BYTES_PER_SECOND
-        states.set_deadline(tx, job, tx.settings.start_timeout_seconds + staging_seconds)
+        more_seconds += volumes.staged_bytes(tx, job) / _SLOWEST_STAGING_BYTES_PER_SECOND
+    if more_seconds:
+        states.set_deadline(tx, job, tx.settings.start_timeout_seconds + more_seconds)
     attempts.wake_agents(tx, attempt)
 
 

@@ -20,6 +20,7 @@ class _Entry(NamedTuple):
     mode: int
     link: str  # Its target.
     changed_ns: int  # 0 for a folder, whose time changes with its files.
+    size_bytes: int  # Likewise.
 
 
 Listing = dict[str, _Entry]
@@ -29,10 +30,11 @@ def listing(root: Path) -> Listing:
     """A folder comes before what it holds."""
     found = {}
     for entry in file_tree.walk(root):
-        status = entry.stat(follow_symlinks=False)
-        link = os.readlink(entry) if entry.is_symlink() else ""
-        changed_ns = 0 if stat.S_ISDIR(status.st_mode) else status.st_ctime_ns
-        found[entry.path.removeprefix(f"{root}/")] = _Entry(status.st_mode, link, changed_ns)
+        with suppress(OSError):  # Its path is too long. A copy of its folder still has it.
+            status = entry.stat(follow_symlinks=False)
+            link = os.readlink(entry) if entry.is_symlink() else ""
+            marks = (0, 0) if stat.S_ISDIR(status.st_mode) else (status.st_ctime_ns, status.st_size)
+            found[entry.path.removeprefix(f"{root}/")] = _Entry(status.st_mode, link, *marks)
     return found
 
 

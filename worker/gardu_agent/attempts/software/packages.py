@@ -56,7 +56,10 @@ class Packages:
         try:
             self._lock, entries = uv_lock.take_from(job.requirements, workspace.work)
             if self._lock and self._only_wheels:
-                raise pip_plan.not_on_the_index("uv.lock")
+                if any(map(uv_lock.is_named_itself, job.requirements)):
+                    raise pip_plan.not_on_the_index("uv.lock")
+                context.note("uv.lock is not used on Kubernetes. pip reads pyproject.toml.")
+                self._lock, entries = None, job.requirements
             self._python = job.python or (uv_lock.python_of(self._lock) if self._lock else None)
             self._plan = pip_plan.plan(
                 entries,

@@ -58,8 +58,11 @@ def _of_folders(*with_times: tuple[str, int]) -> dict[str, str]:
 
 def in_layer(folder: Path) -> dict[str, str]:
     """Nothing if the job has put a link to some other place there."""
-    site = folder.resolve() / SITE
-    return versions_in(site) if os.path.realpath(site) == str(site) else {}
+    # Not by realpath, which a long chain of links makes raise. That would count as our fault.
+    parts = [*reversed(Path(SITE).parents), Path(SITE)]
+    if any(os.path.islink(folder / part) for part in parts):
+        return {}
+    return versions_in(folder / SITE)
 
 
 def bounded(versions: dict[str, str]) -> dict[str, str]:
