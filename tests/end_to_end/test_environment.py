@@ -137,17 +137,6 @@ def test_a_setup_is_cached_until_something_that_it_used_differs(sandbox, tmp_pat
     assert result({}, secrets=(), customer=other) == ("done", "b 5 o n more")
 
 
-def test_trials_share_a_setup_unless_it_names_what_differs_between_them(sandbox):
-    client = sandbox.customer()
-    spec = {"command": "echo $(cat ~/seen) $LR", "setup": "env | grep -E '^(DATA|L.)=' >~/seen"}
-    sweep = client.submit_sweep(spec | {"sweep": {"grid": {"DATA": ["a", "b"], "LR": [1, 2]}}})
-    logs = [log_of(client, client.wait(job_id)) for job_id in sweep.job_ids]
-    seen = sorted(line for log in logs for line in printed(log))
-    assert seen == ["DATA=a 1", "DATA=a 2", "DATA=b 1", "DATA=b 2"], logs
-    assert "".join(logs).count("The setup is done.") == 2
-    assert all("does not get the sweep's LR," in log for log in logs)
-
-
 def test_tangled_files_are_not_the_platforms_fault(sandbox):
     deep = "import os\nfor _ in range(30): os.mkdir('d' * 200); os.chdir('d' * 200)"
     chain = "import os\nfor n in range(3000): os.symlink(str(n + 1), str(n))"

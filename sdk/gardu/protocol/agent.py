@@ -414,7 +414,6 @@ class Assignment(BaseModel):
     requirements: list[str]
     python: str | None = None
     setup: str | None = None
-    sweep_variables: list[str] = []  # Those of `env` that a grid sets. Sent only for a `setup`.
     # The versions that pip chose on the job's first node. The others and later attempts get them.
     pinned_packages: dict[str, str] | None = None
     install_timeout_seconds: int

@@ -10,8 +10,6 @@ from sqlalchemy import bindparam, func, select
 from sqlalchemy.exc import OperationalError
 
 from gardu.protocol.agent import Assignment, Attached, GangNetwork, Peer, Phase, SshPeer
-from gardu.spec.job import JobSpec
-from gardu.spec.sweep import SweepSpec, targets_of
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import outbound
 from gardu_server.identity import secrets
@@ -20,7 +18,6 @@ from gardu_server.jobs.models import (
     Attempt,
     AttemptNode,
     Job,
-    Sweep,
     attached,
     devices_on_agent,
     keep_seconds,
@@ -113,7 +110,6 @@ def _assignment(tx: Tx, row: Any) -> Assignment:
         pool_image=row.pool_image,
         python=spec.python,
         setup=spec.setup,
-        sweep_variables=_sweep_variables(tx, row, spec),
         pinned_packages=row.pinned_packages,
         install_timeout_seconds=tx.settings.install_timeout_seconds,
         code_id=spec.code,
@@ -140,14 +136,6 @@ def _assignment(tx: Tx, row: Any) -> Assignment:
         max_unpacked_bytes=tx.settings.max_unpacked_bytes,
         max_output_bytes=tx.settings.max_output_bytes,
     )
-
-
-def _sweep_variables(tx: Tx, row: Any, spec: JobSpec) -> list[str]:
-    if not (spec.setup and row.sweep_id and row.phase < Phase.RUNNING):
-        return []
-    grid = tx.scalars(select(Sweep.grid).filter_by(id=row.sweep_id)).one()
-    recipe = type(spec.recipe) if spec.recipe else None
-    return list(targets_of(SweepSpec.model_construct(grid=grid), recipe).variables.values())
 
 
 def _with_numbers(tx: Tx, volumes: list[Attached]) -> list[Attached]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import shlex
 from contextlib import closing, suppress
 from functools import partial
@@ -55,18 +54,14 @@ class Setup:
         self._script = Script.of_text(text)
         self._what = "The setup" if job.setup else "The project"
         code = Code(self._work)
-        scripts = [self._script, *code.scripts_of(self._script)]
-        # Without the variables that differ between them, a sweep's trials share one result.
-        words = {word for script in scripts for word in re.findall(r"\w+", script.text)}
-        self._withheld = sorted(set(job.sweep_variables) - words)
-        self._env = {name: value for name, value in job.env.items() if name not in self._withheld}
+        code.scripts_of(self._script)  # Which repairs them.
         if code.repaired and job.node_rank == 0:
             names = ", ".join(sorted(code.repaired)[:10])
             context.note(f"Removed Windows line ends or a byte order mark from {names}.")
         self._before = code_changes.listing(self._work)
         link = workspace.packages_link
         below = link.readlink().name if link.is_symlink() else None
-        given = sorted(self._env.items()), sorted(job.secrets.items())
+        given = sorted(job.env.items()), sorted(job.secrets.items())
         depends_on = first, job.setup, given, code_changes.names_of(self._before), below
         # The agent reads these files outside the job's limits, and a package's build may have
         # left one that is terabytes of holes.
@@ -78,9 +73,6 @@ class Setup:
 
     async def provide(self) -> None:
         context, layer = self._context, self._layer
-        if self._withheld and context.assignment.node_rank == 0:
-            names = ", ".join(self._withheld)
-            context.note(f"The setup does not get the sweep's {names}, which it does not name.")
         async with layer.turn():
             build = await asyncio.to_thread(layer.take, self._suits)
             if build is None:
@@ -207,7 +199,7 @@ class Setup:
         known = {"PATH": inherited.get("PATH", os.defpath)} | context.default_variables() | fixed
         defaults = operator_variables("HF_ENDPOINT$")
         defaults |= {"PIP_NO_CACHE_DIR": "1", "UV_NO_CACHE": "1"}  # Or HOME would keep a copy.
-        return defaults | variables.expand_env(self._env, known, inherited) | job.secrets | fixed
+        return defaults | variables.expand_env(job.env, known, inherited) | job.secrets | fixed
 
     def _failure(self, result: SetupResult) -> AttemptError:
         context, output = self._context, result.tail
