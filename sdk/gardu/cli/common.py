@@ -104,7 +104,8 @@ def resolve_job(client: Client, text: str, purpose: _Purpose = "use") -> str:
     # Names are anybody's, and an owner's key would act on a colleague's job of the same name.
     if purpose != "use" and (job.endpoint_id or job.member_id != client.me().member_id):
         raise _choose_one(f"you did not submit the job named {text!r}", [job])
-    if len(named) > 1:
+    is_one_machine = {(one.kind, one.member_id) for one in named} == {("dev", job.member_id)}
+    if len(named) > 1 and not is_one_machine:
         which = "the newest" if job.state in FINAL_STATES else "the only unfinished one"
         tell(f"Several jobs are named {text!r}. Using {job.id}, {which}.")
     return job.id

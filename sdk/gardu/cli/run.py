@@ -73,9 +73,7 @@ def run(
         Path | None, Option(help="The folder to upload, if not the one that FILE is in.")
     ] = None,
     image: Annotated[str | None, Option(help="A container image to run in.")] = None,
-    requirements: Annotated[
-        list[str] | None, Option("--package", help="A package for pip to install. Repeatable.")
-    ] = None,
+    requirements: common.Packages = None,
     env: common.Env = None,
     volumes: common.Volumes = None,
     secrets: common.Secrets = None,
