@@ -10,6 +10,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 from gardu.messages import Message, verbatim
 from gardu.parsing import parse_memory_mib
 from gardu_server.core.tables import Json, Key, Table
+from gardu_server.identity.permissions import Caller
 
 
 class ResolvedSpec(BaseModel):
@@ -82,6 +83,11 @@ class Endpoint(Table):
     @property
     def spec(self) -> ResolvedSpec:
         return ResolvedSpec.model_validate(self.stored_spec)
+
+    @property
+    def submitter(self) -> Caller:
+        """Of its replicas' jobs."""
+        return Caller("system", "member", self.org_id, self.member_id)
 
     @property
     def revision(self) -> str:

@@ -16,7 +16,7 @@ from gardu_server.core.errors import (
 )
 from gardu_server.core.platform import Tx
 from gardu_server.identity import audit
-from gardu_server.identity.permissions import Caller, get_locked
+from gardu_server.identity.permissions import get_locked
 from gardu_server.jobs import replicas
 from gardu_server.jobs.submission import admission
 from gardu_server.notifications.events import Event
@@ -126,7 +126,7 @@ def reconcile(tx: Tx, endpoint_id: str, wanted: int) -> None:
 def _start_replicas(tx: Tx, endpoint: Endpoint, plan: Plan) -> None:
     template = ReplicaTemplate.model_validate(endpoint.template)
     price_idr = endpoint.price_idr_per_gpu_hour
-    owner = Caller("system", "member", endpoint.org_id, endpoint.member_id)
+    owner = endpoint.submitter
     if plan.is_refused and not endpoint.wanted_replicas:  # So that requests are let in again.
         admission.admit(tx, owner, template.job, price_idr)
     for _ in range(min(plan.moves.start, _STARTS_AT_ONCE)):

@@ -5,6 +5,7 @@ from sqlalchemy import Select, select
 from gardu import models as answers
 from gardu.messages import Message
 from gardu.spec.endpoint import EndpointSpec
+from gardu.spec.job import JobSpec
 from gardu_server.billing import quotas
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, Invalid, NotFound, QuotaExceeded, Refusal
@@ -20,6 +21,7 @@ from gardu_server.notifications import events
 from gardu_server.notifications.events import Event
 from gardu_server.serving import replica_templates, views
 from gardu_server.serving.models import Endpoint, Replica, ResolvedSpec, SharedModel
+from gardu_server.storage.volumes import service as volumes
 
 MOST_ENDPOINTS = 100  # Of one organisation.
 
@@ -50,6 +52,7 @@ def create(tx: Tx, caller: Caller, spec: EndpointSpec) -> answers.Endpoint:
         price_idr_per_gpu_hour=price_idr,
         wanted_replicas=0,
     )
+    _require_volumes(tx, endpoint, template.job)
     tx.add(endpoint)
     return _activate(tx, caller, endpoint, spec, Event.ENDPOINT_CREATED)
 
@@ -60,6 +63,7 @@ def update(tx: Tx, caller: Caller, name: str, spec: EndpointSpec) -> answers.End
         raise Invalid("name", Message("serving.name_is_fixed", name=endpoint.name))
     spec, template, price_idr = replica_templates.build(tx, endpoint.org_id, spec)
     _require_quota(tx, endpoint.org_id, spec)
+    _require_volumes(tx, endpoint, template.job)
     new_template = template.model_dump(mode="json")
     if not replica_templates.are_same(endpoint.template, new_template):
         has_served = endpoint.is_proven or views.describe(tx, [endpoint])[0].state == "ready"
@@ -143,6 +147,12 @@ def _lock_for_change(tx: Tx, caller: Caller, name: str) -> Endpoint:
     if endpoint.member_id != caller.member_id:
         caller.require(Permission.MANAGE)
     return endpoint
+
+
+def _require_volumes(tx: Tx, endpoint: Endpoint, replica: JobSpec) -> None:
+    """Whoever changes it, its replicas have only the private volumes of the member who made it."""
+    for entry in replica.volume_entries:
+        volumes.find(tx, endpoint.submitter, entry.name)
 
 
 def _require_quota(tx: Tx, org_id: str, spec: EndpointSpec) -> None:

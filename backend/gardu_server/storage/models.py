@@ -134,6 +134,7 @@ class Volume(Table):
     id: Mapped[Key]
     org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"))
     name: Mapped[str | None]  # None once deleted, and for a job's checkpoints or outputs.
+    private_member_id: Mapped[str | None]  # Only this member and the owners may use it.
     job_id: Mapped[str | None] = mapped_column(ForeignKey("jobs.id"), unique=True)
     outputs_job_id: Mapped[str | None] = mapped_column(index=True, unique=True)
     space_id: Mapped[str] = mapped_column(ForeignKey("spaces.id"))

@@ -171,15 +171,18 @@ def _create(client: Client, name: str, folder: Path | None, options: dict[str, A
     from gardu.spec.loading import build_spec
 
     source = _folder_to_copy(folder)
-    home_name = f"dev-{name}-{str(client.me().member_id)[-8:]}"
+    member_id = str(client.me().member_id)
+    home_name = f"dev-{name}-{member_id[-8:]}"
     volumes = [home_name, *options.get("volumes", [])]
     spec = build_spec(options | {"name": name, "kind": "dev", "volumes": volumes})
     # Its home is not there yet, and a machine that cannot run should not leave one behind.
     price = client.estimate(build_spec(options | {"command": "true", "idle_timeout": None}))
     tell(f"Starting {name}: {describe_price(price)}")
     home = next((volume for volume in client.volumes if volume.name == home_name), None)
-    home = home or client.volumes.create(home_name, region=price.region)
-    tell(f"Its home is the volume {home_name}, which your organisation can read and change.")
+    home = home or client.volumes.create(home_name, region=price.region, private=True)
+    if home.private_member_id != member_id:  # A colleague may have put a ~/.bashrc there.
+        raise InputError(f"the volume {home_name} is not your own; give the machine another --name")
+    tell(f"Its home is the volume {home_name}, which only you and the owners can use.")
     if source:
         _copy(client, source, home_name)
     return client.submit(spec, idempotency_key=f"dev:{home.id}")

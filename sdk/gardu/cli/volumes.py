@@ -40,10 +40,13 @@ def _count(files: int, size_bytes: int) -> str:
 def create(
     name: VolumeName,
     region: Annotated[str | None, Option(help="Its region, if the fleet has several.")] = None,
+    private: Annotated[
+        bool, Option("--private", help="Only you and the owners may use it.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Make an empty volume."""
-    volume = connect().volumes.create(name, region=region)
+    volume = connect().volumes.create(name, region=region, private=private)
     text = f"Made {volume.name} in {volume.region}. A job gets it with 'volumes: [{volume.name}]'."
     show(volume, as_json, text)
 

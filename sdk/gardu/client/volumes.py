@@ -24,8 +24,13 @@ class VolumeClient:
     def __iter__(self) -> Iterator[models.Volume]:
         return self._http.items(models.Volume, "/v1/volumes")
 
-    def create(self, name: str, *, region: str | None = None) -> models.Volume:
-        return self._http.post(models.Volume, "/v1/volumes", name=name, region=region)
+    def create(
+        self, name: str, *, region: str | None = None, private: bool = False
+    ) -> models.Volume:
+        """Only you and the organisation's owners may use a `private` one."""
+        return self._http.post(
+            models.Volume, "/v1/volumes", name=name, region=region, private=private
+        )
 
     def get(self, name: str) -> models.Volume:
         return self._http.get(models.Volume, _route(name))

@@ -16,6 +16,9 @@ class Volume(Answer):
     files: int
     size_bytes: int
     created_at: datetime
+    private_member_id: str | None = Field(
+        None, description="If it is private, the one member who may use it beside the owners."
+    )
 
 
 class VolumeFile(Answer):

@@ -32,7 +32,7 @@ def test_it_keeps_its_files_and_its_options_from_one_start_to_the_next(stack, tm
         return done
 
     first = dev(folder, "--memory=384MiB", "--env=KOTA=Solo")
-    assert ("an hour" in first.stderr, "organisation can read" in first.stderr) == (True, True)
+    assert ("an hour" in first.stderr, "only you and the owners" in first.stderr) == (True, True)
     assert dev("my-lab", "--memory=384MiB").stdout == first.stdout
     assert "other options" in dev("my-lab", "--memory=1GiB", exit_code=2).stderr
     inside = Inside(stack, client, client.job(first.stdout.strip()))

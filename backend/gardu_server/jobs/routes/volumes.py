@@ -1,5 +1,7 @@
 """The two routes of volumes that must know about the fleet or about jobs."""
 
+from pydantic import Field
+
 from gardu.models import Volume
 from gardu.spec.fields import Input, Slug, VolumeName
 from gardu_server.core.platform import Tx
@@ -16,6 +18,7 @@ router = customer_router("volumes")
 class VolumeIn(Input):
     name: VolumeName
     region: Slug | None = None
+    private: bool = Field(False, description="Only you and the organisation's owners may use it.")
 
 
 @router.post("/volumes", status_code=201)
@@ -24,7 +27,9 @@ def create_volume(body: VolumeIn, caller: CurrentCaller, idempotency: Idempotenc
 
     def create(tx: Tx) -> Volume:
         mount_ids = dict.fromkeys(inventory.regions(tx)) | mounts.only_one_by_region(tx)
-        return storage.create(tx, caller, body.name, body.region, mount_ids)
+        return storage.create(
+            tx, caller, body.name, body.region, mount_ids, is_private=body.private
+        )
 
     return idempotency.run(Volume, body, create, Permission.RUN_JOBS)
 

@@ -62,7 +62,7 @@ def admit(
     after = dependencies.named(tx, org_id, spec.waits_for, offer.estimate.jobs)
     _check_quota(tx, org_id, offer, caps)
     _check_money(tx, org_id, str(caller.member_id), offer, caps)
-    volumes.require_usable(tx, offer.spec, offer.volume_ids)
+    volumes.require_usable(tx, caller, offer.spec, offer.volume_ids)
     return offer, after
 
 

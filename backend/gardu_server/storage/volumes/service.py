@@ -13,7 +13,7 @@ from gardu.protocol.agent import Attached
 from gardu.spec.job import JobSpec
 from gardu.spec.recipes.base import Place
 from gardu.spec.volume_entry import VolumeEntry
-from gardu_server.core.errors import Conflict, Invalid, Refusal, TooLarge
+from gardu_server.core.errors import Conflict, Forbidden, Invalid, Refusal, TooLarge
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity import audit
@@ -25,7 +25,7 @@ _MAX_VOLUMES = _MAX_SNAPSHOTS = 1000
 
 
 def find(tx: Tx, caller: Caller, name: str) -> Volume:
-    return _named(tx, caller.require(Permission.SEE_JOBS), name)
+    return _named(tx, caller, Permission.SEE_JOBS, name)
 
 
 def locked(tx: Tx, caller: Caller, name: str) -> Volume:
@@ -34,7 +34,7 @@ def locked(tx: Tx, caller: Caller, name: str) -> Volume:
 
 
 def space_to_write(tx: Tx, caller: Caller, name: str) -> Space:
-    return tx.get_one(Space, _named(tx, caller.require(Permission.RUN_JOBS), name).space_id)
+    return tx.get_one(Space, _named(tx, caller, Permission.RUN_JOBS, name).space_id)
 
 
 class View(NamedTuple):
@@ -57,13 +57,19 @@ def view(tx: Tx, caller: Caller, name: str, snapshot: str | None = None) -> View
             raise _Missing(Message("storage.job_has_none", job_id=job_id[:70], kind=noun))
         version = checkpoints.readable_version(tx, found) if found.job_id else found.version
     else:
-        found = _named(tx, org_id, name)
+        found = find(tx, caller, name)
         version = found.version if snapshot is None else _snapshot(tx, found, snapshot).version
     return View(name, found, version, tx.get_one(Space, found.space_id))
 
 
 def create(
-    tx: Tx, caller: Caller, name: str, region: str | None, mount_ids: Mapping[str, str | None]
+    tx: Tx,
+    caller: Caller,
+    name: str,
+    region: str | None,
+    mount_ids: Mapping[str, str | None],
+    *,
+    is_private: bool = False,
 ) -> answers.Volume:
     """`mount_ids` has each of the fleet's regions, with the mount that its nodes share, if any."""
     org_id = caller.require(Permission.RUN_JOBS)
@@ -75,6 +81,7 @@ def create(
         raise TooLarge(Message("storage.too_many_volumes", limit=_MAX_VOLUMES))
     region = _choose_region(tx, region, list(mount_ids) or [tx.settings.region])
     volume = versions.new_volume(tx, org_id, region, name=name)
+    volume.private_member_id = caller.member_id if is_private else None
     if mount_id := mount_ids.get(region):  # It is filled as files arrive, so that no job waits.
         mounts.add(tx, org_id, volume.id, mount_id)
     return answers.Volume.model_validate(volume)
@@ -204,12 +211,19 @@ def _undeleted(org_id: str) -> Select[Volume]:
     return scoped(Volume, org_id).where(Volume.name.is_not(None))
 
 
-def _named(tx: Tx, org_id: str, name: str) -> Volume:
-    name = name.strip().lower()
+def _named(tx: Tx, caller: Caller, permission: Permission, name: str) -> Volume:
+    org_id, name = caller.require(permission), name.strip().lower()
     volume = tx.scalar(_undeleted(org_id).filter_by(name=name))
     if volume is None:
         raise _Missing(Message("storage.no_volume", name=name[:70], hint=_hint(tx, org_id, name)))
+    _require_access(caller, volume)
     return volume
+
+
+def _require_access(caller: Caller, volume: Volume) -> None:
+    is_anothers = volume.private_member_id not in (None, caller.member_id)
+    if is_anothers and not caller.may(Permission.MANAGE):
+        raise Forbidden(Message("storage.volume_is_private", name=volume.name))
 
 
 def _hint(tx: Tx, org_id: str, name: str) -> Message:
@@ -272,12 +286,13 @@ def _has_path(tx: Tx, volume: Volume, path: str) -> bool:
     return found is None or bool(tx.scalar(select(versions.at(volume, path=found).exists())))
 
 
-def require_usable(tx: Tx, spec: JobSpec, volume_ids: Sequence[str]) -> None:
+def require_usable(tx: Tx, caller: Caller, spec: JobSpec, volume_ids: Sequence[str]) -> None:
     """Under the organisation's lock, which deleting a volume takes too."""
     for entry, volume_id in zip(spec.volume_entries, volume_ids, strict=True):
         volume = tx.get_one(Volume, volume_id, populate_existing=True)
         if volume.name is None:
             raise Invalid("volumes", Message("storage.volume_just_deleted", name=entry.name))
+        _require_access(caller, volume)
         if entry.is_writable:
             space = tx.get_one(Space, volume.space_id)
             billing.require_allowed(tx, space, billing.used_bytes(tx, space))
