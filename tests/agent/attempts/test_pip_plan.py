@@ -15,18 +15,22 @@ def planned(folder, entries, files, only_index=False, **more):
 
 def test_what_gardu_adds_cannot_replace_what_was_hashed(tmp_path):
     made = planned(tmp_path, ["./r.txt", "jupyterlab>=4"], {"r.txt": "a[b]==1 --hash=sha256:ab"})
-    assert made.runs == [PipRun(["-r /work/r.txt"], []), PipRun(["jupyterlab>=4"], ["a==1"])]
+    assert made.runs == [
+        PipRun(["-r /work/r.txt"], [], has_hashes=True),
+        PipRun(["jupyterlab>=4"], ["a==1"], has_hashes=False),
+    ]
 
 
 def test_an_endpoints_own_vllm_replaces_the_usual_one(tmp_path):
     files = {"r.txt": "vLLM==0.30 --hash=sha256:ab"}
     made = planned(tmp_path, ["./r.txt", "vllm==0.35.*"], files, has_engine=True)
-    assert made.runs == [PipRun(["-r /work/r.txt"], [])]
+    assert made.runs == [PipRun(["-r /work/r.txt"], [], has_hashes=True)]
 
 
 def test_a_project_whose_backend_knows_its_dependencies_is_installed_itself(tmp_path):
     files = {"pyproject.toml": "[project]\ndynamic = ['dependencies']"}
-    assert planned(tmp_path, ["./pyproject.toml[a]"], files).runs == [PipRun(["././[a]"], [])]
+    made = planned(tmp_path, ["./pyproject.toml[a]"], files)
+    assert made.runs == [PipRun(["././[a]"], [], has_hashes=False)]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +78,7 @@ def test_files_that_are_each_small_cannot_add_up_without_limit(tmp_path):
 def test_where_gpus_cannot_be_hidden_pip_gets_only_names_and_hashes(tmp_path):
     files = {"r.txt": "-c c.txt\na==1 \\\n --hash sha256:ab  # why", "c.txt": "b<2"}
     made = planned(tmp_path, ["./r.txt"], files, only_index=True)
-    assert made.runs == [PipRun(["a==1 --hash=sha256:ab"], ["b<2"])]
+    assert made.runs == [PipRun(["a==1 --hash=sha256:ab"], ["b<2"], has_hashes=True)]
 
 
 @pytest.mark.parametrize(
