@@ -83,10 +83,9 @@ def deploy(
         endpoint = _follow(client, endpoint)
     usage = f"Base URL  {client.endpoints.base_url}\nModel     {endpoint.name}"
     if spec.command:
-        rows = _service_addresses(client, endpoint)
-        usage = "".join(f"{label:<10}{text}\n" for label, text in rows)
-        usage += f"If it implements OpenAI's API, it is the model {endpoint.name} at "
-        usage += client.endpoints.base_url
+        usage += "\nThose are for OpenAI's API, if it implements that. All of its paths are at:"
+        for label, address in _service_addresses(client, endpoint):
+            usage += f"\n{label:<10}{address}"
     show(endpoint, as_json, usage)
 
 
