@@ -10,6 +10,7 @@ from sqlalchemy import text
 
 from gardu import ApiError, Client
 from gardu.client.transport import Transport
+from gardu.protocol.agent import MountResult
 from gardu_agent.storage.shared_mount import Caretaker, SharedMount
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.notifications import mail
@@ -17,7 +18,7 @@ from gardu_server.notifications.models import Mail
 from gardu_server.ops import org_data, reconciliation
 from gardu_server.storage import stores
 from gardu_server.storage.models import Chunk, Space
-from gardu_server.storage.volumes import checkpoints
+from gardu_server.storage.volumes import checkpoints, mounts
 from gardu_server.storage.volumes.billing import add_bytes, charge_due
 from gardu_worker.service import clean_up
 from tests.server.storage.test_stored_checkpoints import AgentClient
@@ -316,6 +317,20 @@ def test_uploaded_checkpoints_count_and_can_be_deleted(make_world):
     wait(world, days=1)
     assert (objects(customer), paid_idr(customer)) == ([], [500])
     world.assert_sound()
+
+
+@on_sqlite
+def test_a_node_hears_of_a_request_that_takes_the_place_of_another(world):
+    customer, [node], heard = world.customer(), world.nodes, []
+    for subject_id in "vol_a", "vol_b":
+        with world.platform.write() as tx:
+            for task in mounts.tasks(tx, "lustre"):
+                mounts.record_result(tx, "lustre", MountResult(task=task, was_found=True))
+            mounts.add(tx, customer.org_id, subject_id, "lustre")
+            mounts.delete(tx, subject_id)
+        wait(world, seconds=5)
+        heard.append(node.link.desired().mount_requests)
+    assert len({0, *heard}) == 3
 
 
 def test_a_node_of_the_mount_uploads_and_deletes(world, tmp_path):

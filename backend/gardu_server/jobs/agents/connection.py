@@ -70,7 +70,7 @@ class AgentConnection:
                 self_test_id=current.self_test_id,
                 undelivered=undelivered.of_node(tx, self.node_id) if current.keeps_files else [],
                 erasures=accounts.count_erased(tx),
-                mount_requests=mounts.count_requests(tx),
+                mount_requests=mounts.checksum_of_requests(tx),
             )
         for attempt_id in broken_ids:
             self._give_up(attempt_id)

@@ -1,9 +1,10 @@
 """Folders on shared mounts. The server cannot reach them, so it asks the mount's nodes."""
 
+import zlib
 from collections.abc import Sequence
 from datetime import timedelta
 
-from sqlalchemy import func, select, update
+from sqlalchemy import select, update
 
 from gardu.protocol.agent import MOST_MOUNT_TASKS, MountResult, MountTask
 from gardu_server.core.platform import Tx
@@ -51,10 +52,18 @@ def org_id_on(tx: Tx, mount_id: str, subject_id: str) -> str | None:
     return None
 
 
-def count_requests(tx: Tx) -> int:
-    """On every mount. It may be a second old."""
-    query = select(func.sum(Mirror.request_number + 1)).where(Mirror.needs_node)
-    return int(tx.platform.cached("mounts", timedelta(seconds=1), lambda: tx.scalar(query) or 0))
+def checksum_of_requests(tx: Tx) -> int:
+    """Of those that wait, on every mount, or 0 with none. It may be a second old.
+
+    A count would stay the same when one is done and another is made, and no node would look.
+    """
+    query = select(Mirror.subject_id, Mirror.mount_id, Mirror.request_number)
+
+    def checksum() -> int:
+        waiting = sorted(map(tuple, tx.rows(query.where(Mirror.needs_node))))
+        return zlib.crc32(repr(waiting).encode()) + 1 if waiting else 0
+
+    return int(tx.platform.cached("mounts", timedelta(seconds=1), checksum))
 
 
 def tasks(tx: Tx, mount_id: str, after_id: str = "", *, to_delete: bool = False) -> list[MountTask]:
