@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it would keep the process group alive.
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, default=100)
@@ -33,5 +34,6 @@ for step in range(steps):
 if dist.get_rank() == 0:
     weights = " ".join(f"{weight:.2f}" for weight in model.module.weight.flatten().tolist())
     Path(os.environ.get("GARDU_OUTPUT_DIR", "."), "weights.txt").write_text(weights + "\n")
+del model  # So that gloo's threads end before Python does.
 dist.barrier()
 dist.destroy_process_group()

@@ -7,6 +7,10 @@ import os
 from pathlib import Path
 
 import torch
+
+# Its functions' defaults are the process group of the time. If DDP imported it later, gloo's
+# threads would outlive destroy_process_group(), and one could abort Python as it exits.
+import torch.distributed.nn
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
