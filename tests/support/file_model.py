@@ -111,13 +111,23 @@ class Writer:
     def await_attempt(self, number):
         def is_running():
             job = self._model.client.job(self.job.id)
-            assert len(job.attempts) <= number
-            return len(job.attempts) == number and job.state == "running" and job.attempts[-1]
+            counted = [one for one in job.attempts if not self._lost_its_lock(one)]
+            assert len(counted) <= number
+            return len(counted) == number and job.state == "running" and job.attempts[-1]
 
         attempt = await_job(self._model.client, self.job, is_running, f"attempt {number}")
         self.number, [self.node] = number, attempt.nodes
         self._home = Workspace(self._model.stack.folder / self.node / "attempts" / attempt.id).home
         eventually((self._home / "ready").exists, "the job's start")
+
+    def _lost_its_lock(self, attempt):
+        """Unlike NFS, bindfs drops a process's fcntl locks whenever that starts another process.
+
+        SQLite may then fail on the index while a job is prepared, and the job is started again.
+        """
+        why = attempt.reason.message if attempt.reason else ""
+        is_of_index = "could not be prepared: the node's record of the files" in why
+        return self._model.stack.mode == "fuse" and is_of_index
 
     def order(self, *words):
         (self._home / "next").write_text(json.dumps(words))
