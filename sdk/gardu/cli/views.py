@@ -110,8 +110,9 @@ def describe_price(price: models.Estimate) -> str:
 
 
 def describe_charge(job: models.Job) -> str:
-    text = _gpu_charge(job)
-    if not job.gpus_per_node:
+    if job.gpus_per_node:
+        text = _gpu_charge(job)
+    else:
         rate = f"{format_idr(job.price_idr_per_hour)} an hour"
         seconds = f"{job.billed_seconds} second{'s' * (job.billed_seconds != 1)}"
         text = f"{seconds} with no GPU at {rate}: {format_idr(job.cost_idr)}"

@@ -18,6 +18,11 @@ class ToolError(Exception):
     pass
 
 
+def exit_status(returncode: int) -> int:
+    """As a shell gives it. Python's is negative after a signal."""
+    return returncode if returncode >= 0 else SIGNAL_EXIT_CODES - returncode
+
+
 def environment() -> dict[str, str]:
     """Not `os.environ`, to which Python has added a locale."""
     entries = Path("/proc/self/environ").read_bytes().split(b"\0")

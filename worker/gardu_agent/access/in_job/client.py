@@ -7,7 +7,7 @@ import time
 
 import asyncssh
 
-from gardu_agent.access.in_job.caller import SIGNAL_EXIT_CODES, ToolError
+from gardu_agent.access.in_job.caller import ToolError, exit_status
 from gardu_agent.access.in_job.gang import Gang, host_key, knock, user_key
 from gardu_agent.access.in_job.server import CIPHERS
 
@@ -57,4 +57,4 @@ async def exit_code(process: asyncssh.SSHClientProcess[bytes], host: str) -> int
     await process.wait_closed()
     if process.returncode is None:
         raise ToolError(f"the connection to {host} was lost")
-    return process.returncode if process.returncode >= 0 else SIGNAL_EXIT_CODES - process.returncode
+    return exit_status(process.returncode)

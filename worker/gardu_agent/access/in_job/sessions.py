@@ -11,7 +11,7 @@ from functools import partial
 
 import asyncssh
 
-from gardu_agent.access.in_job.caller import PIECE_BYTES, SIGNAL_EXIT_CODES, environment
+from gardu_agent.access.in_job.caller import PIECE_BYTES, environment, exit_status
 
 _Session = asyncssh.SSHServerProcess[bytes]
 
@@ -47,7 +47,7 @@ class Sessions:
             with suppress(OSError):
                 session.stderr.write(f"[gardu] The session cannot start: {error}\n".encode())
             code = 126
-        session.exit(code if code >= 0 else SIGNAL_EXIT_CODES - code)
+        session.exit(exit_status(code))
 
     async def hang_up(self) -> None:
         """The job is ending. Each client still gets its command's status, if there is time."""

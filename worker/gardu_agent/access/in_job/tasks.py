@@ -74,7 +74,7 @@ class Tasks:
         else:
             code = await client.exit_code(process, self._gang.members[task.rank].host)
         self._running.remove(process)
-        return code if code >= 0 else caller.SIGNAL_EXIT_CODES - code
+        return caller.exit_status(code)
 
     def _stop(self) -> None:
         """Once, since DeepSpeed sends SIGINT and SIGTERM, and a second would cut a save short."""
